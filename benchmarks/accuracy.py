@@ -22,15 +22,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from engine_builder.build_options import BuildOptions
-from engine_builder.calibration.data import list_files, open_samples
-from engine_builder.evaluation.data import open_data, picture_paths
-from engine_builder.evaluation.result import Score
-from engine_builder.evaluation.scoring import Scorer, find_truth
-from engine_builder.graph.load import load_graph
-from engine_builder.graph.run import Runner
-from engine_builder.prepare import Job, prepare
-from engine_builder.quantization.coverage import multiply_adds
+from engine_builder.data.samples import list_files, open_samples
+from engine_builder.evaluate.labels.data import open_data, picture_paths
+from engine_builder.evaluate.labels.scoring import Scorer, find_truth
+from engine_builder.evaluate.result import Score
+from engine_builder.ir.load import load_graph
+from engine_builder.ir.run import Runner
+from engine_builder.pipeline.options import BuildOptions
+from engine_builder.pipeline.prepare import Job, prepare
+from engine_builder.quantize.coverage import multiply_adds
 from quantrt.bundle import MODEL, Bundle
 from quantrt.console import note, say
 from quantrt.errors import InputError, QuantrtError

@@ -11,16 +11,16 @@ from pathlib import Path
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from engine_builder.accuracy.gate import SQNR, Gate, gate_limits
-from engine_builder.calibration.data import open_samples
-from engine_builder.changes import ChangeLog
-from engine_builder.graph.edit import Editor, bypass, produced_by, tidy
-from engine_builder.graph.load import load_graph
-from engine_builder.graph.run import Runner
-from engine_builder.normalize import normalize
+from engine_builder.data.samples import open_samples
+from engine_builder.evaluate.gate import SQNR, Gate, gate_limits
+from engine_builder.ir.changes import ChangeLog
+from engine_builder.ir.edit import Editor, bypass, produced_by, tidy
+from engine_builder.ir.load import load_graph
+from engine_builder.ir.run import Runner
+from engine_builder.normalize.steps import normalize
 from quantrt.bundle import FLOAT_MODEL, Bundle
-from quantrt.manifest import Accuracy
-from quantrt.vision.pipeline import Pipeline
+from quantrt.bundle.manifest import Accuracy
+from quantrt.spec.pipeline import Pipeline
 
 SET_SIZE = 16
 

@@ -14,9 +14,8 @@ from typing import Any
 
 from PIL import Image
 
+from quantrt.cli.demo.processes import request_json, running_server
 from quantrt.console import note, say, track
-from quantrt.demo.client import request_json
-from quantrt.demo.processes import running_server
 from quantrt.errors import InputError, MachineError, QuantrtError
 
 QUERY = "?score_threshold=0.01&iou_threshold=0.65&max_detections=100"

@@ -14,10 +14,10 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from engine_builder.engine.kernels import is_weighted, layers_by_rtx_log
-from engine_builder.inspection.findings import Verdict
+from engine_builder.checks.findings import Verdict
+from engine_builder.checks.targets import Target
+from engine_builder.engine.builder.kernels import is_weighted, layers_by_rtx_log
 from engine_builder.inspection.report import Report, inspect_model
-from engine_builder.targets import Target
 from quantrt.bundle import FLOAT_MODEL
 from quantrt.files import sha256_of
 

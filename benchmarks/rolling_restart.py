@@ -27,8 +27,8 @@ from serving_harness.fixtures import build
 from serving_harness.load import connect, post
 
 import quantrt.demo
+from quantrt.cli.demo.processes import request
 from quantrt.console import note
-from quantrt.demo.client import request
 from quantrt.demo.scenes import make_scene
 from quantrt.errors import MachineError, QuantrtError
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
+from quantrt import _moved
 from quantrt.errors import InputError, MachineError, QuantrtError, VerdictError
 
 if TYPE_CHECKING:
-    from quantrt.model import Model
     from quantrt.options import BackendChoice
+    from quantrt.runtime.model import Model
 
 # ONNX Runtime reads this once, at import; its Python switch can come too late.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+_moved.install()
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "MachineError", "QuantrtError", "VerdictError", "__version__", "load"]
@@ -32,7 +34,7 @@ def load(
     """
     from pathlib import Path
 
-    from quantrt.model import open_model
+    from quantrt.runtime.model import open_model
 
     folder = None if engine_dir is None else Path(engine_dir)
     return open_model(

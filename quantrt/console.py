@@ -1,5 +1,6 @@
 """Terminal output: results on stdout, progress and warnings on stderr. Nothing is read as markup."""
 
+import difflib
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -70,3 +71,9 @@ def working(description: str) -> Iterator[None]:
         task = progress.add_task(printable(description), total=None)
         yield
         progress.update(task, total=1, completed=1)
+
+
+def advice(word: str, known: Iterable[str]) -> str:
+    choices = sorted(known)
+    close = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f" Did you mean '{close[0]}'?" if close else f" Choose from: {', '.join(choices)}."

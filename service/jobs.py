@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from quantrt.model import Stopwatch
+from quantrt.runtime.model import Stopwatch
 from quantrt.tensors import Tensors
 from service.refusals import Cause, Refusal
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantrt.errors import InputError
-from quantrt.model import Model
+from quantrt.runtime.model import Model
 from quantrt.tensors import Array, Tensors
 from quantrt.vision.decoders import Decoder
 from quantrt.vision.draw import draw, to_jpeg

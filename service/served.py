@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from quantrt.model import Model, open_model
+from quantrt.runtime.model import Model, open_model
 from service.discovery import Location
 from service.machine import worker_count
 from service.scheduler import Capacity, Scheduler

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from quantrt.errors import MachineError, QuantrtError
-from quantrt.model import Model
+from quantrt.runtime.model import Model
 from quantrt.tensors import FREE, Array, Tensors
 
 _SAMPLES = 3

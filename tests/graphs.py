@@ -5,14 +5,14 @@ import onnx
 import onnxruntime
 import pytest
 
-from engine_builder.build import BuildOptions, build_bundle
-from engine_builder.changes import ChangeLog
-from engine_builder.graph.export import serialize
-from engine_builder.graph.load import to_graph
-from engine_builder.normalize import normalize
-from engine_builder.quantization.placement import place
-from engine_builder.quantization.plan import make_plan
-from engine_builder.quantization.portable import portable_graph
+from engine_builder.ir.changes import ChangeLog
+from engine_builder.ir.export import serialize
+from engine_builder.ir.load import to_graph
+from engine_builder.normalize.steps import normalize
+from engine_builder.pipeline.build import BuildOptions, build_bundle
+from engine_builder.quantize.placement import place
+from engine_builder.quantize.plan import make_plan
+from engine_builder.quantize.portable import portable_graph
 from quantrt.options import EngineChoice, Method
 
 

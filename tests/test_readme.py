@@ -14,9 +14,8 @@ import onnx
 import pytest
 
 import quantrt
-from quantrt.demo.client import request_json
-from quantrt.demo.processes import running_server
-from tests.export.pytorch import needs
+from quantrt.cli.demo.processes import request_json, running_server
+from tests.engine_builder.export.pytorch import needs
 from tests.graphs import model_of, normal
 
 ROOT = Path(__file__).parents[1]
@@ -72,7 +71,7 @@ def test_your_own_model_in_three_lines_and_from_python(folder, monkeypatch):
 
 def test_a_hub_model_in_three_lines(folder, monkeypatch):
     needs("transformers")
-    from tests.export.test_hub import detr
+    from tests.engine_builder.export.test_hub import detr
 
     cached = folder / "hub" / "models--facebook--detr-resnet-50"
     for part in detr():

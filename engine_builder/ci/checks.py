@@ -6,8 +6,8 @@ from engine_builder.ci.options import JobOptions
 from engine_builder.ci.result import Check, judged, skipped
 from engine_builder.engine import EngineRecord, describe_engine
 from quantrt.bundle import Bundle
+from quantrt.bundle.manifest import Accuracy, Manifest
 from quantrt.console import working
-from quantrt.manifest import Accuracy, Manifest
 from quantrt.options import Precision
 
 _RUNS, _WARM_UP = 100, 10
@@ -40,9 +40,9 @@ def judge_outputs(record: EngineRecord, allow_unverified: bool) -> Check:
 
 def judge_latency(bundle: Bundle, engine_dir: Path, options: JobOptions) -> Check:
     """Never cached: it is the machine of today that must meet the budget."""
-    from quantrt.bench.measure import made_up_picture, measure
-    from quantrt.model import Model
-    from quantrt.runtime.pictures import open_on_gpu
+    from quantrt.cli.bench.measure import made_up_picture, measure
+    from quantrt.runtime.image_backend import open_on_gpu
+    from quantrt.runtime.model import Model
 
     budget_ms = options.max_latency_ms
     if budget_ms is None:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from engine_builder.checks.findings import Verdict, some_names
+from engine_builder.checks.targets import LIMITS
 from engine_builder.ci.options import JobOptions
 from engine_builder.ci.result import Check, judged
-from engine_builder.inspection.findings import Verdict, some_names
 from engine_builder.inspection.report import Report, inspect_model
-from engine_builder.targets import LIMITS
 from quantrt.console import working
 from quantrt.errors import InputError
 

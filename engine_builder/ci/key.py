@@ -11,13 +11,13 @@ from pathlib import Path
 
 import engine_builder
 import quantrt
-from engine_builder.build_options import BuildOptions
-from engine_builder.calibration.data import list_files
 from engine_builder.ci.options import JobOptions
+from engine_builder.data.samples import list_files
+from engine_builder.pipeline.options import BuildOptions
 from quantrt.bundle import ENGINES, Bundle
 from quantrt.errors import InputError
 from quantrt.files import sha256_of
-from quantrt.spec_file import given_spec
+from quantrt.spec.file import given_spec
 
 _PATHS = ("model", "out", "calib", "cache", "config")
 # How protobuf spells the key that names the file of an external tensor.
@@ -59,7 +59,7 @@ def _model(path: Path) -> list[str]:
     digests = [path.resolve().name, _content(path)]
     if _may_have_external_data(path):
         # Importing onnx can take a second, which a cache hit cannot spare.
-        from engine_builder.graph.load import read_model
+        from engine_builder.ir.load import read_model
 
         graph, weights = read_model(path).graph, hashlib.sha256()
         for part in (*graph.initializer, *graph.node):

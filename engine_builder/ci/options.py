@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine_builder.build_options import BuildOptions
-from engine_builder.targets import Target
+from engine_builder.checks.targets import Target
+from engine_builder.pipeline.options import BuildOptions
 from quantrt.errors import InputError
 from quantrt.options import EngineChoice
 

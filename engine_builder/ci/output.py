@@ -10,7 +10,7 @@ from engine_builder.ci.result import JobResult
 from engine_builder.ci.store import BUNDLE, copy_bundle
 from quantrt.bundle import ENGINES, Bundle
 from quantrt.errors import InputError
-from quantrt.runtime.engines import Engine
+from quantrt.runtime.tensorrt.engines import Engine
 
 RESULT, SUMMARY, JUNIT = "result.json", "summary.md", "junit.xml"
 

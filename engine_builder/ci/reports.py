@@ -4,7 +4,7 @@ import textwrap
 from xml.etree import ElementTree
 
 from engine_builder.ci.result import Check, JobResult
-from engine_builder.report.markdown import build_markdown, escape, table
+from engine_builder.evaluate.report.markdown import build_markdown, escape, table
 from quantrt.bundle import Bundle
 
 _MAX_CELL = 2000  # GitHub drops a whole summary that is over 1 MiB.

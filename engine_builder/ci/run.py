@@ -13,12 +13,12 @@ from engine_builder.ci.runner import CiRunner, find_runner
 from engine_builder.ci.store import Entry, find_entry, make_entry
 from engine_builder.engine.build import DEFAULT_TIMEOUT_S
 from engine_builder.engine.store import ensure_engine
-from engine_builder.report.facts import describe_precision
+from engine_builder.evaluate.report.facts import describe_precision
 from quantrt.bundle import Bundle, staged_folder
 from quantrt.errors import MachineError, QuantrtError
 from quantrt.options import EngineChoice
-from quantrt.runtime.engine_options import EngineOptions
-from quantrt.runtime.engines import Engine
+from quantrt.runtime.tensorrt.engines import Engine
+from quantrt.runtime.tensorrt.options import EngineOptions
 
 _NO_RTX = "This runner has no GPU and no TensorRT-RTX. On x86-64 Linux, install quantrt's 'rtx' extra."
 

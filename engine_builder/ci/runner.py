@@ -6,9 +6,9 @@ from engine_builder.ci.options import JobOptions
 from engine_builder.engine import Builder, choose_builder
 from quantrt.errors import MachineError
 from quantrt.options import EngineChoice
-from quantrt.runtime.engines import digest_of
-from quantrt.runtime.machine import find_hardware, is_installed
 from quantrt.runtime.select import find_runtime
+from quantrt.runtime.tensorrt.engines import digest_of
+from quantrt.runtime.tensorrt.machine import find_hardware, is_installed
 
 
 @dataclass(frozen=True)

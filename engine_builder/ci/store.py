@@ -53,8 +53,8 @@ def find_entry(folder: Path) -> Entry | None:
 
 def make_entry(folder: Path, options: JobOptions) -> Entry:
     # A cache hit does without these imports.
-    from engine_builder.build import build_bundle
     from engine_builder.ci.inspection import inspect_bundle
+    from engine_builder.pipeline.build import build_bundle
 
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -54,9 +54,9 @@ def build(
     markdown: MarkdownFlag = None,
 ) -> None:
     """Normalize and calibrate a model, and write its bundle and engine."""
-    from engine_builder.build import BuildOptions, build_bundle
-    from engine_builder.report.markdown import build_markdown, write_markdown
-    from engine_builder.summary import summarize
+    from engine_builder.evaluate.report.markdown import build_markdown, write_markdown
+    from engine_builder.pipeline.build import BuildOptions, build_bundle
+    from engine_builder.pipeline.summary import summarize
 
     result = build_bundle(
         BuildOptions(

@@ -11,7 +11,7 @@ from quantrt.errors import InputError
 from quantrt.options import Calibrator, Choice
 
 if TYPE_CHECKING:
-    from engine_builder.caches.formats import Cache
+    from engine_builder.quantize.caches.formats import Cache
 
 cache = Typer(
     help="Read, compare and convert calibration caches.", no_args_is_help=True, rich_markup_mode=None
@@ -80,7 +80,7 @@ def convert(
     ] = Calibrator.ENTROPY,
 ) -> None:
     """Write the same scales in another format, or under the header of another TensorRT."""
-    from engine_builder.caches.formats import format_onnxruntime, format_tensorrt, header_for
+    from engine_builder.quantize.caches.formats import format_onnxruntime, format_tensorrt, header_for
     from quantrt.files import write_whole
 
     table = _read(file)
@@ -98,7 +98,7 @@ def convert(
 
 
 def _read(path: Path) -> "Cache":
-    from engine_builder.caches.formats import read_cache
+    from engine_builder.quantize.caches.formats import read_cache
 
     table = read_cache(path)
     if table.unusable:

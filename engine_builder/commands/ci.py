@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from engine_builder.targets import Target, parse_target
+from engine_builder.checks.targets import Target, parse_target
 from quantrt.console import note, say, say_json
 from quantrt.options import Choice, Effort, EngineChoice, Method, Precision
 
@@ -56,10 +56,10 @@ def ci(
     """Build and check a model as a CI job, with a summary, a JUnit file and a cache."""
     release = parse_target(target)
 
-    from engine_builder.build_options import BuildOptions
     from engine_builder.ci.options import JobOptions
     from engine_builder.ci.reports import as_text
     from engine_builder.ci.run import run_job
+    from engine_builder.pipeline.options import BuildOptions
     from quantrt.files import cache_folder
 
     options = JobOptions(

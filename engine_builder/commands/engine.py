@@ -13,8 +13,8 @@ from quantrt.options import Calibrator, Choice, EngineChoice, Form, Precision
 
 if TYPE_CHECKING:
     from quantrt.bundle import Bundle
-    from quantrt.runtime.engine_options import Settings
-    from quantrt.runtime.engines import Builder, Engine
+    from quantrt.runtime.tensorrt.engines import Builder, Engine
+    from quantrt.runtime.tensorrt.options import Settings
 
 
 class BuilderChoice(Choice):
@@ -60,8 +60,8 @@ def engine(
     from engine_builder.engine.settings import parse_shapes
     from engine_builder.engine.store import ensure_engine
     from quantrt.bundle import Bundle
-    from quantrt.runtime.engine_options import EngineOptions, Settings
-    from quantrt.runtime.saved_settings import save_settings
+    from quantrt.runtime.tensorrt.engines import save_settings
+    from quantrt.runtime.tensorrt.options import EngineOptions, Settings
 
     opened = Bundle.open(bundle)
     given = Settings(
@@ -88,9 +88,8 @@ def _settle(
 ) -> tuple["Settings", bool]:
     """The settings to build with, and whether they must be saved."""
     from engine_builder.engine.settings import with_digests
-    from quantrt.runtime.engine_options import Settings
-    from quantrt.runtime.engines import engine_folder
-    from quantrt.runtime.saved_settings import saved_settings
+    from quantrt.runtime.tensorrt.engines import engine_folder, saved_settings
+    from quantrt.runtime.tensorrt.options import Settings
 
     if (folder := engine_folder(engine_dir)).resolve().is_relative_to(bundle.path.resolve()):
         raise InputError(

@@ -39,9 +39,8 @@ def evaluate(
     markdown: MarkdownFlag = None,
 ) -> None:
     """Compare a bundle with its source, and score both where there are labels."""
-    from engine_builder.evaluation.evaluate import EvalOptions, evaluate
-    from engine_builder.evaluation.summary import summarize
-    from engine_builder.report.markdown import evaluation_markdown, write_markdown
+    from engine_builder.evaluate.report.markdown import evaluation_markdown, write_markdown
+    from engine_builder.pipeline.evaluate import EvalOptions, evaluate, summarize
 
     result = evaluate(
         EvalOptions(

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from engine_builder.targets import Target, parse_target
+from engine_builder.checks.targets import Target, parse_target
 from quantrt.cli.flags import JsonFlag
 from quantrt.console import say, say_json
 from quantrt.errors import InputError, VerdictError
@@ -34,11 +34,11 @@ def inspect(
     if model is None and (explain is None or calib or preset or config):
         raise InputError("Name an ONNX file or a bundle to inspect, or pass only --explain LOG.")
 
+    from engine_builder.checks.findings import Verdict
     from engine_builder.inspection.explain import explain_log
-    from engine_builder.inspection.findings import Verdict
     from engine_builder.inspection.render import render_explanation, render_report
     from engine_builder.inspection.report import inspect_model
-    from quantrt.spec_file import read_spec
+    from quantrt.spec.file import read_spec
 
     source = shlex.quote(str(model)) if model and model.is_file() else "MODEL"
     explanation = explain_log(explain, f"quantrt build {source} --out BUNDLE") if explain else None

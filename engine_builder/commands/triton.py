@@ -30,10 +30,10 @@ def triton(
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Write a bundle out as a Triton model repository."""
-    from engine_builder.triton.models import onnx_model, plan_model
-    from engine_builder.triton.repository import model_folder, write_model
+    from engine_builder.engine.triton.models import onnx_model, plan_model
+    from engine_builder.engine.triton.repository import model_folder, write_model
     from quantrt.bundle import Bundle
-    from quantrt.model import refuse_failed
+    from quantrt.runtime.model import refuse_failed
 
     opened = Bundle.open(bundle)
     if not allow_failed:

@@ -3,6 +3,6 @@
 from engine_builder.engine.build import build_engine
 from engine_builder.engine.choose import choose_builder
 from engine_builder.engine.summary import describe_engine
-from quantrt.runtime.engines import Builder, EngineRecord
+from quantrt.runtime.tensorrt.engines import Builder, EngineRecord
 
 __all__ = ["Builder", "EngineRecord", "build_engine", "choose_builder", "describe_engine"]

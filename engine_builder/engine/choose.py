@@ -3,8 +3,8 @@
 from quantrt.console import warn
 from quantrt.errors import MachineError
 from quantrt.options import EngineChoice
-from quantrt.runtime.engines import Builder
-from quantrt.runtime.machine import find_builder, find_hardware, is_installed
+from quantrt.runtime.tensorrt.engines import Builder
+from quantrt.runtime.tensorrt.machine import find_builder, find_hardware, is_installed
 
 FINISH_ON_DEVICE = "Copy the bundle to the Jetson or GPU machine that will serve it, and run there:"
 

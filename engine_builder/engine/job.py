@@ -4,9 +4,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from quantrt.manifest import Manifest
-from quantrt.runtime.engine_options import EngineOptions
-from quantrt.runtime.engines import Builder
+from quantrt.bundle.manifest import Manifest
+from quantrt.runtime.tensorrt.engines import Builder
+from quantrt.runtime.tensorrt.options import EngineOptions
 
 JOB, PLAN, TAIL, TIMINGS, CALIBRATED = "job.json", "engine.plan", "tail.onnx", "timings", "calibrated"
 PROGRESS = "progress.txt"

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quantrt.bundle import CALIBRATION_CACHE, FLOAT_MODEL, Bundle
+from quantrt.bundle.manifest import Manifest
 from quantrt.errors import InputError
 from quantrt.files import sha256_of
-from quantrt.manifest import Manifest
-from quantrt.runtime.engine_options import Settings, ShapeRange
-from quantrt.runtime.engines import digest_of
+from quantrt.runtime.tensorrt.engines import digest_of
+from quantrt.runtime.tensorrt.options import Settings, ShapeRange
 
 _SHAPE = r"[1-9]\d{0,8}(?:x[1-9]\d{0,8})*"
 
@@ -39,7 +39,7 @@ def with_digests(settings: Settings, bundle: Bundle) -> Settings:
     if settings.quantization == "implicit":
         files = [bundle.path / name for name in (FLOAT_MODEL, CALIBRATION_CACHE)]
         if settings.calib:
-            from engine_builder.calibration.data import list_files
+            from engine_builder.data.samples import list_files
 
             files += list_files(Path(settings.calib))
         ranges = digest_of([sha256_of(file) for file in files if file.is_file()])

@@ -10,8 +10,15 @@ from engine_builder.engine.build import build_engine
 from quantrt.bundle import Bundle
 from quantrt.console import note
 from quantrt.errors import InputError
-from quantrt.runtime.engine_options import EngineOptions
-from quantrt.runtime.engines import Builder, Engine, engine_folder, engine_key, find_engine, why_rebuilt
+from quantrt.runtime.tensorrt.engines import (
+    Builder,
+    Engine,
+    engine_folder,
+    engine_key,
+    find_engine,
+    why_rebuilt,
+)
+from quantrt.runtime.tensorrt.options import EngineOptions
 
 
 def ensure_engine(

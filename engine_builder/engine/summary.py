@@ -2,7 +2,7 @@
 
 from quantrt.console import count, some
 from quantrt.options import Form, Precision
-from quantrt.runtime.engines import EngineRecord
+from quantrt.runtime.tensorrt.engines import EngineRecord
 
 
 def describe_engine(record: EngineRecord) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from engine_builder.evaluation.truth import Objects
+from engine_builder.evaluate.labels.truth import Objects
 from quantrt.tensors import Array
 from quantrt.vision.results import Detections
 

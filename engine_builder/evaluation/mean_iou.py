@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine_builder.evaluation.masks import IGNORED
+from engine_builder.evaluate.labels.masks import IGNORED
 from quantrt.tensors import Array
 
 

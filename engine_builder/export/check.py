@@ -10,8 +10,8 @@ from torch.ao.nn import quantized
 from torch.ao.nn.intrinsic.quantized import ConvReLU2d, LinearReLU
 from torch.nn import functional
 
-from engine_builder.accuracy.sqnr import IDENTICAL_DB, sqnr_db
 from engine_builder.export.wrappers import named_tensors
+from engine_builder.ir.sqnr import IDENTICAL_DB, sqnr_db
 from quantrt.runtime.cpu import cpu_session
 from quantrt.tensors import Tensors
 

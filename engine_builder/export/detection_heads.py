@@ -8,7 +8,7 @@ import torch
 from engine_builder.export.request import Request, Subject, explained
 from engine_builder.export.wrappers import picture
 from quantrt.errors import InputError
-from quantrt.spec_file import Table
+from quantrt.spec.file import Table
 from quantrt.tensors import Array
 from quantrt.vision.decoders.anchored import AnchorGrid
 

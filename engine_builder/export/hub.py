@@ -9,7 +9,7 @@ from PIL import Image
 from engine_builder.export.request import Request, Subject, explained, require
 from engine_builder.export.wrappers import Fields, picture
 from quantrt.errors import InputError
-from quantrt.spec_file import Table
+from quantrt.spec.file import Table
 
 # Architecture's ending -> loader and outputs.
 _TASKS = {

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantrt.errors import InputError, MachineError, QuantrtError
-from quantrt.spec_file import Table
+from quantrt.spec.file import Table
 from quantrt.tensors import Shape, TensorSpec
 
 

@@ -16,14 +16,14 @@ from engine_builder.export.routes import Exporter, exporters_for, quietly, write
 from engine_builder.export.sources import open_source, without_auxiliary_head
 from engine_builder.export.spec_text import spec_text
 from engine_builder.export.wrappers import Flat
-from engine_builder.fit import fit_labels, fit_spec
-from engine_builder.graph.export import tensor_spec
-from engine_builder.graph.load import load_graph
+from engine_builder.ir.export import tensor_spec
+from engine_builder.ir.load import load_graph
+from engine_builder.specs.fit import fit_labels, fit_spec
 from quantrt.console import working
 from quantrt.errors import InputError, QuantrtError, VerdictError
 from quantrt.files import read_text, write_whole
-from quantrt.labels import read_labels
-from quantrt.spec_file import Table, read_spec, spec_beside
+from quantrt.spec.file import Table, read_spec, spec_beside
+from quantrt.spec.labels import read_labels
 from quantrt.tensors import Tensors, show_shape
 
 

@@ -19,7 +19,7 @@ from engine_builder.export.routes import is_exported_graph
 from engine_builder.export.torchvision_models import family_subject, torchvision_subject
 from engine_builder.export.wrappers import Fields, noise, picture
 from quantrt.errors import InputError
-from quantrt.spec_file import read_spec
+from quantrt.spec.file import read_spec
 
 _FORMS = (
     "torchvision:NAME, hf:OWNER/NAME, a Transformers folder, MODULE:CALLABLE, or a TorchScript or .pt2 file"

@@ -4,7 +4,7 @@ import json
 import textwrap
 from typing import Any
 
-from quantrt.spec_file import Table
+from quantrt.spec.file import Table
 
 _WIDTH = 110
 

@@ -12,9 +12,9 @@ from engine_builder.export.checkpoints import load_weights
 from engine_builder.export.detection_heads import detector_subject
 from engine_builder.export.request import Request, Subject, explained, require
 from engine_builder.export.wrappers import Fields, picture
-from quantrt.advice import advice
+from quantrt.console import advice
 from quantrt.errors import InputError
-from quantrt.spec_file import Table
+from quantrt.spec.file import Table
 
 _IMAGENET: Table = {"mean": [123.675, 116.28, 103.53], "std": [58.395, 57.12, 57.375]}
 _SEGMENTER_HW = (520, 520)

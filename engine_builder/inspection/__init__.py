@@ -1,1 +1,1 @@
-"""What a TensorRT release will do with a model, told from the graph alone."""
+"""`quantrt inspect`: what a TensorRT release will do with a model, and what its errors mean."""

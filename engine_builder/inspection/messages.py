@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from engine_builder.inspection import rules
-from engine_builder.inspection.findings import BUILD, Rule
+from engine_builder.checks import rules
+from engine_builder.checks.findings import BUILD, Rule
 
 _NOT_CONSTANT = Rule(
     "input_not_constant",

@@ -3,10 +3,10 @@
 import textwrap
 from collections.abc import Iterator
 
+from engine_builder.checks.findings import Finding, Severity, Verdict, some_names
+from engine_builder.checks.targets import LIMITS
 from engine_builder.inspection.explain import Explanation
-from engine_builder.inspection.findings import Finding, Severity, Verdict, some_names
 from engine_builder.inspection.report import BuildOutlook, Report
-from engine_builder.targets import LIMITS
 from quantrt.console import count
 
 _WIDTH = 100

@@ -9,27 +9,27 @@ import onnx
 import onnx_graphsurgeon as gs
 from pydantic import BaseModel
 
-from engine_builder.calibration.data import Samples, open_samples
-from engine_builder.fit import fit_spec
-from engine_builder.graph.export import tensor_spec
-from engine_builder.graph.load import read_model, to_graph
-from engine_builder.graph.run import noise_feeds
-from engine_builder.inspection import rules
-from engine_builder.inspection.checks import check_graph, check_unused, require_complete_nodes
-from engine_builder.inspection.dialect import name_dialects
-from engine_builder.inspection.findings import WITH_DATA, Finding, Hit, Verdict, gather, verdict_of
-from engine_builder.inspection.layers import Layer, check_layers, judge_layers
-from engine_builder.inspection.survey import Survey
+from engine_builder.checks import rules
+from engine_builder.checks.dialect import name_dialects
+from engine_builder.checks.findings import WITH_DATA, Finding, Hit, Verdict, gather, verdict_of
+from engine_builder.checks.layers import Layer, check_layers, judge_layers
+from engine_builder.checks.structure import check_graph, check_unused, require_complete_nodes
+from engine_builder.checks.survey import Survey
+from engine_builder.checks.targets import Target
+from engine_builder.data.samples import Samples, open_samples
+from engine_builder.inspection.preview import preview_build
 from engine_builder.inspection.trial import check_by_running
-from engine_builder.preview import preview_build
-from engine_builder.quantization.coverage import multiply_adds
-from engine_builder.targets import Target
+from engine_builder.ir.export import tensor_spec
+from engine_builder.ir.load import read_model, to_graph
+from engine_builder.ir.run import noise_feeds
+from engine_builder.quantize.coverage import multiply_adds
+from engine_builder.specs.fit import fit_spec
 from quantrt.bundle import Bundle
+from quantrt.bundle.manifest import Change, Coverage
 from quantrt.errors import InputError
-from quantrt.manifest import Change, Coverage
-from quantrt.spec_file import SpecDraft
+from quantrt.spec.file import SpecDraft
+from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Tensors, TensorSpec
-from quantrt.vision.pipeline import Pipeline
 
 _TRIAL_SAMPLES = 16
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from engine_builder.graph.edit import STANDARD_DOMAINS
-from engine_builder.graph.export import tensor_spec
-from engine_builder.graph.run import RunError, Runner, noise_feeds
-from engine_builder.inspection import rules
-from engine_builder.inspection.findings import Hit, Severity
-from engine_builder.inspection.survey import Survey
+from engine_builder.checks import rules
+from engine_builder.checks.findings import Hit, Severity
+from engine_builder.checks.survey import Survey
+from engine_builder.ir.edit import STANDARD_DOMAINS
+from engine_builder.ir.export import tensor_spec
+from engine_builder.ir.run import RunError, Runner, noise_feeds
 from quantrt.tensors import FREE, Array, Tensors
 
 _FAILED_NODE = re.compile(r"running (\w+) node\. Name:'(.*?)' Status|Node \((.*?)\) Op \((\w+)\) \[Shape")

@@ -13,11 +13,11 @@ from engine_builder.commands.export import export
 from engine_builder.commands.inspect import inspect
 from engine_builder.commands.triton import triton
 from quantrt import __version__
-from quantrt.bench.command import bench
+from quantrt.cli.bench.command import bench
+from quantrt.cli.demo.command import demo
+from quantrt.cli.doctor.command import doctor
 from quantrt.cli.predict import predict
 from quantrt.console import say
-from quantrt.demo.command import demo
-from quantrt.doctor.command import doctor
 from service.command import serve
 
 app = typer.Typer(

@@ -16,7 +16,7 @@ from quantrt.files import PICTURE_SUFFIXES, write_whole
 from quantrt.options import BackendChoice
 
 if TYPE_CHECKING:
-    from quantrt.model import Model
+    from quantrt.runtime.model import Model
 
 _FROM_SPEC = "[default: the spec's]"
 

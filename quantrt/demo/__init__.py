@@ -1,1 +1,1 @@
-"""`quantrt demo`: two small models that the project trains on generated scenes."""
+"""Two small sample models, the generated scenes that they recognize, and their training code."""

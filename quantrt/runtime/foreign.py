@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from quantrt.bundle import MANIFEST, Bundle
+from quantrt.bundle.manifest import Coverage, Manifest, Source
 from quantrt.errors import InputError
 from quantrt.files import sha256_of
-from quantrt.manifest import Coverage, Manifest, Source
 from quantrt.options import BackendChoice, Precision
-from quantrt.runtime.gpu import GpuBackend
-from quantrt.runtime.plans import PlanFile
 from quantrt.runtime.select import find_runtime, wants_gpu
+from quantrt.runtime.tensorrt.backend import GpuBackend
+from quantrt.runtime.tensorrt.plans import PlanFile
 from quantrt.spec import Spec
-from quantrt.spec_file import SpecDraft, read_spec
+from quantrt.spec.file import SpecDraft, read_spec
+from quantrt.spec.pipeline import Pipeline
+from quantrt.spec.ultralytics import drafts_from_metadata, metadata_labels
 from quantrt.tensors import FREE
-from quantrt.ultralytics import drafts_from_metadata, metadata_labels
 from quantrt.vision.decoders.decoded import Final
-from quantrt.vision.pipeline import Pipeline
 
 SUFFIXES = (".engine", ".plan", ".trt")
 SPEC = "spec.toml"

@@ -11,12 +11,18 @@ from quantrt.errors import InputError, MachineError
 from quantrt.options import BackendChoice, Form, Precision
 from quantrt.runtime.backend import Backend
 from quantrt.runtime.children import run_module
-from quantrt.runtime.cuda import Stream, find_binding
-from quantrt.runtime.engine_options import EngineOptions
-from quantrt.runtime.engines import Builder, Engine, engine_folder, find_engine, why_rebuilt
-from quantrt.runtime.gpu import BundleBackend
-from quantrt.runtime.machine import find_builder, find_hardware, is_installed
-from quantrt.runtime.saved_settings import saved_settings
+from quantrt.runtime.tensorrt.backend import BundleBackend
+from quantrt.runtime.tensorrt.cuda import Stream, find_binding
+from quantrt.runtime.tensorrt.engines import (
+    Builder,
+    Engine,
+    engine_folder,
+    find_engine,
+    saved_settings,
+    why_rebuilt,
+)
+from quantrt.runtime.tensorrt.machine import find_builder, find_hardware, is_installed
+from quantrt.runtime.tensorrt.options import EngineOptions
 
 
 def open_backend(

@@ -8,9 +8,9 @@ import cv2
 import numpy as np
 
 from quantrt.tensors import Array
+from quantrt.vision.masks import encode_classes
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Detections
-from quantrt.vision.rle import encode_classes
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from quantrt.tensors import Array
-from quantrt.vision.png import label_png
-from quantrt.vision.rle import encode_classes
+from quantrt.vision.masks import encode_classes, label_png, outline
 
 
 def label_of(class_id: int, labels: Sequence[str]) -> str:
@@ -63,3 +62,17 @@ class Segmentation:
     def to_png(self) -> bytes:
         """A grey PNG whose pixel values are class ids."""
         return label_png(self.label_map)
+
+
+def outline_classes(label_map: Array, labels: Sequence[str]) -> list[dict[str, Any]]:
+    """The `segments` of a reply, with polygons in place of RLE."""
+    areas = np.bincount(label_map.ravel())
+    return [
+        {
+            "class_id": class_id,
+            "label": label_of(class_id, labels),
+            "area": int(areas[class_id]),
+            "polygons": outline(label_map == class_id),
+        }
+        for class_id in np.flatnonzero(areas).tolist()
+    ]

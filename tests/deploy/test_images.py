@@ -10,7 +10,7 @@ import pytest
 import tomli
 import trustme
 
-from quantrt.runtime.engines import engine_folder
+from quantrt.runtime.tensorrt.engines import engine_folder
 from tests.deploy.files import DOCKER, IMAGES, ROOT, final_stage, image_variables, serve_flags
 from tests.service.doubles import times
 

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 
 from quantrt.bundle import CALIBRATION_CACHE, FLOAT_MODEL, MANIFEST, MODEL, Bundle
+from quantrt.bundle.manifest import Coverage, Manifest, Source
 from quantrt.files import sha256_of
-from quantrt.manifest import Coverage, Manifest, Source
 from quantrt.tensors import FREE, TensorSpec
 
 # One Conv in INT8 and one in float, with a free batch and an int64 output.

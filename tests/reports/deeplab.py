@@ -1,6 +1,6 @@
 """Founding report 2: DeepLabV3, quantized in eager mode for fbgemm."""
 
-from tests.export.pytorch import needs
+from tests.engine_builder.export.pytorch import needs
 
 torch, torchvision = needs("torch"), needs("torchvision")
 quantization = torch.ao.quantization

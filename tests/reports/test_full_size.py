@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from quantrt.demo.client import request_json
-from quantrt.demo.processes import running_server
+from quantrt.cli.demo.processes import request_json, running_server
 from tests.commands import quantrt
 from tests.doubles.machines import require_rtx
-from tests.export.pytorch import needs
+from tests.engine_builder.export.pytorch import needs
 
 pytestmark = pytest.mark.large
 needs("torchvision")

@@ -7,14 +7,14 @@ import onnx
 import pytest
 from onnxruntime import quantization
 
-from engine_builder.dialects.reference import without_saturating_kernels
-from engine_builder.graph.load import to_graph
+from engine_builder.ir.load import to_graph
+from engine_builder.normalize.dialects.reference import without_saturating_kernels
 from quantrt import load
 from quantrt.vision.images import read_image
 from tests import networks
 from tests.commands import SAMPLES, quantrt
-from tests.dialects.test_ort_quantizer import quantized
 from tests.doubles.machines import require_rtx
+from tests.engine_builder.normalize.dialects.test_ort_quantizer import quantized
 from tests.graphs import checked, ops, run
 
 

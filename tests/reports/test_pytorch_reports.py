@@ -3,15 +3,15 @@
 import onnx
 import pytest
 
-from engine_builder.build import BuildOptions, build_bundle
 from engine_builder.export import export_model
+from engine_builder.pipeline.build import BuildOptions, build_bundle
 from quantrt import load
 from quantrt.options import Effort, EngineChoice
 from tests.doubles.machines import require_rtx
-from tests.export import quantizing
-from tests.export.pytorch import quiet
-from tests.export.quantizing import nn, quantization, torch
-from tests.export.test_torchvision import narrow_ssd
+from tests.engine_builder.export import quantizing
+from tests.engine_builder.export.pytorch import quiet
+from tests.engine_builder.export.quantizing import nn, quantization, torch
+from tests.engine_builder.export.test_torchvision import narrow_ssd
 from tests.graphs import checked, run, sqnr
 
 pytestmark = quiet

@@ -50,5 +50,5 @@ def pool():
 def like_a_gpu(monkeypatch):
     """Models run on one lane of their own, and take batches of four."""
     monkeypatch.setattr("quantrt.runtime.cpu.CpuBackend.name", "tensorrt")
-    monkeypatch.setattr("quantrt.model.Model.concurrency", 1)
-    monkeypatch.setattr("quantrt.model.Model.max_batch", 4)
+    monkeypatch.setattr("quantrt.runtime.model.Model.concurrency", 1)
+    monkeypatch.setattr("quantrt.runtime.model.Model.max_batch", 4)

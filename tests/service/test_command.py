@@ -12,8 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from quantrt.demo.client import request_json
-from quantrt.demo.processes import running_server
+from quantrt.cli.demo.processes import request_json, running_server
 from tests.commands import quantrt
 from tests.service.pictures import JPEG, assert_finds_the_shapes
 
@@ -58,6 +57,6 @@ def test_a_busy_port_is_reported_before_any_model_is_opened(detector_bundle, tmp
 
 
 def test_the_command_modules_import_nothing_heavy():
-    code = "import sys, service.command, quantrt.cli.predict, quantrt.demo.command; print(*sys.modules)"
+    code = "import sys, service.command, quantrt.cli.predict, quantrt.cli.demo.command; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"numpy", "fastapi", "pydantic", "onnxruntime"} & set(loaded.split())

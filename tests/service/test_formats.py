@@ -10,7 +10,7 @@ from PIL import Image
 
 from quantrt.vision.draw import to_jpeg
 from quantrt.vision.images import decode_scaled
-from quantrt.vision.polygons import outline
+from quantrt.vision.masks import outline
 from tests.service.pictures import JPEG, SCENE, assert_finds_the_shapes, saved, scene_with
 
 DETECT, SEGMENT = "/v1/models/detector/detect", "/v1/models/segmenter/segment"

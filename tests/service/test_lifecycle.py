@@ -14,7 +14,7 @@ import trustme
 import typer.main
 
 from quantrt.cli.app import app
-from quantrt.demo.processes import running_server
+from quantrt.cli.demo.processes import running_server
 from tests.commands import quantrt
 from tests.service.doubles import ask, edit_manifest, times, until
 

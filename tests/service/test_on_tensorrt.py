@@ -3,7 +3,7 @@
 import httpx
 import numpy as np
 
-from quantrt.demo.processes import running_server
+from quantrt.cli.demo.processes import running_server
 from tests.doubles.machines import pretend_gpu, require_pycuda
 from tests.service.pictures import JPEG, assert_finds_the_shapes
 

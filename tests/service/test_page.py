@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.quantrt.vision.masks import decode_rle
 from tests.service.doubles import edit_manifest
 from tests.service.pictures import JPEG, SCENE
-from tests.vision.masks import decode_rle
 
 FLAGS = [
     "--disable-gpu",

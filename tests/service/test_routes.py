@@ -10,8 +10,8 @@ from PIL import Image
 from quantrt.errors import MachineError
 from service.metrics import STAGES
 from service.schemas import DetectReply, SegmentReply
+from tests.quantrt.vision.masks import decode_rle
 from tests.service.pictures import JPEG, SCENE, assert_finds_the_shapes
-from tests.vision.masks import decode_rle
 
 DETECT, SEGMENT = "/v1/models/detector/detect", "/v1/models/segmenter/segment"
 

@@ -5,7 +5,7 @@ import signal
 import httpx
 import pytest
 
-from quantrt.demo.processes import running_server
+from quantrt.cli.demo.processes import running_server
 from tests.service.doubles import PATIENCE_S, ask, times, until
 
 CPU = ("--port", 0, "--backend", "onnxruntime")

@@ -4,13 +4,12 @@ from importlib.metadata import EntryPoint, entry_points
 
 from quantrt.vision.decoders.anchored import RetinaNet, Ssd
 from quantrt.vision.decoders.base import BoxDecoder, Decoder, Result
-from quantrt.vision.decoders.binary import Binary
 from quantrt.vision.decoders.classify import Classify
 from quantrt.vision.decoders.decoded import Boxes, Final, Rows
 from quantrt.vision.decoders.detr import Detr, RtDetr
 from quantrt.vision.decoders.grids import YoloV3, YoloV5Raw
 from quantrt.vision.decoders.prototypes import RowsMasks, YoloV5Masks, YoloV8Masks
-from quantrt.vision.decoders.semantic import Semantic
+from quantrt.vision.decoders.semantic import Binary, Semantic
 from quantrt.vision.decoders.ssd import TensorFlowSsd
 from quantrt.vision.decoders.yolo import YoloV5, YoloV8, YoloX
 

@@ -9,8 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from quantrt.tensors import Array
-from quantrt.vision.decoders.base import BoxDecoder, from_centres, grid_cells_xy, sigmoid
-from quantrt.vision.decoders.scores import softmax
+from quantrt.vision.decoders.base import BoxDecoder, from_centres, grid_cells_xy, sigmoid, softmax
 from quantrt.vision.results import Detections
 
 _MAX_LOG_GROWTH = math.log(1000 / 16)  # torchvision's limit.

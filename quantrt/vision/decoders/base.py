@@ -100,3 +100,18 @@ def bounded_exp(values: Array) -> Array:
 def grid_cells_xy(rows: int, columns: int) -> Array:
     """Every cell of a grid, row by row."""
     return np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1).reshape(-1, 2)
+
+
+# What still has to be applied to a model's scores.
+Activation = Literal["none", "sigmoid", "softmax"]
+
+
+def softmax(logits: Array) -> Array:
+    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+def activate(values: Array, activation: Activation) -> Array:
+    if activation == "none":
+        return values
+    return softmax(values) if activation == "softmax" else sigmoid(values)

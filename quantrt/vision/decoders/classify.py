@@ -7,8 +7,7 @@ from pydantic import PositiveInt
 
 from quantrt.tensors import Array
 from quantrt.vision.classification import Classification
-from quantrt.vision.decoders.base import Decoder
-from quantrt.vision.decoders.scores import Activation, activate
+from quantrt.vision.decoders.base import Activation, Decoder, activate
 from quantrt.vision.preprocess import Framing
 
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantrt.tensors import Array
-from quantrt.vision.decoders.base import BoxDecoder, Fraction, from_centres, sigmoid
-from quantrt.vision.decoders.scores import softmax
+from quantrt.vision.decoders.base import BoxDecoder, Fraction, from_centres, sigmoid, softmax
 from quantrt.vision.results import Detections
 
 

@@ -9,8 +9,15 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from quantrt.tensors import Array
-from quantrt.vision.decoders.base import BoxDecoder, bounded_exp, from_centres, grid_cells_xy, sigmoid
-from quantrt.vision.decoders.scores import Activation, softmax
+from quantrt.vision.decoders.base import (
+    Activation,
+    BoxDecoder,
+    bounded_exp,
+    from_centres,
+    grid_cells_xy,
+    sigmoid,
+    softmax,
+)
 from quantrt.vision.results import Detections
 
 

@@ -1,1 +1,0 @@
-"""Calibration data, the statistics taken from it, and the ranges chosen from those."""

@@ -1,0 +1,1 @@
+"""Calibration and evaluation samples, read from images, videos and arrays."""

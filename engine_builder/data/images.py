@@ -1,0 +1,96 @@
+"""Pictures and videos as sources of samples."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import cv2
+from PIL import Image
+
+from quantrt.console import count
+from quantrt.errors import InputError
+from quantrt.tensors import Array
+from quantrt.vision.images import read_image
+
+
+class PictureFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        read_image(path)  # Now, so that the samples are known before they are split.
+
+    def __len__(self) -> int:
+        return 1
+
+    def read(self, indexes: Sequence[int]) -> Iterator[Array]:
+        yield read_image(self.path)
+
+
+class VideoFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # Counted by decoding: the count in a header is often wrong.
+        self._frames = sum(1 for _ in self._grab())
+        if not self._frames:
+            raise InputError(
+                f"Cannot read a frame of the video '{path}'. Convert it to H.264 MP4, or to pictures."
+            )
+
+    def __len__(self) -> int:
+        return self._frames
+
+    def read(self, indexes: Sequence[int]) -> Iterator[Array]:
+        wanted = set(indexes)
+        for index, capture in zip(range(max(wanted) + 1), self._grab(), strict=False):
+            if index in wanted:
+                yield cv2.cvtColor(capture.retrieve()[1], cv2.COLOR_BGR2RGB)
+
+    def _grab(self) -> Iterator[cv2.VideoCapture]:
+        os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+        # An absolute path cannot be taken for a URL or a device.
+        capture = cv2.VideoCapture(str(self.path.absolute()))
+        try:
+            while capture.grab():
+                yield capture
+        finally:
+            capture.release()
+
+
+# Not "mask": that is also a usual name for a class of pictures.
+_NOT_PICTURES = {"masks", "segmentationclass", "segmentationobject", "annotations", "labels", "gt"}
+_NOT_PICTURES |= {"results", "predictions"}
+_MASK_MODES = ("P", "L", "1", "I", "I;16")
+
+
+def folders_of(file: Path, root: Path) -> set[str]:
+    return {part.lower() for part in file.relative_to(root).parts[:-1]}
+
+
+def without_masks(files: list[Path], root: Path) -> list[Path]:
+    kept = [file for file in files if not file.name.endswith(".result.jpg")] or files
+    kept = [file for file in kept if not folders_of(file, root) & _NOT_PICTURES] or kept
+    flat = {file for file in kept if _is_flat_png(file)}
+    names, colour_names = {file.stem for file in kept}, {file.stem for file in kept if file not in flat}
+    masks = {
+        file
+        for file in flat
+        if file.stem in colour_names or (file.stem.endswith("_mask") and file.stem[:-5] in names)
+    }
+    return [file for file in kept if file not in masks]
+
+
+def describe_left_out(left_out: set[Path]) -> str:
+    places = sorted({str(file.parent) for file in left_out})
+    return (
+        f"Took {count(len(left_out), 'file')} for masks or drawings and not for pictures, "
+        f"in: {', '.join(places[:5])}{', ...' if len(places) > 5 else ''}."
+    )
+
+
+def _is_flat_png(path: Path) -> bool:
+    if path.suffix.lower() != ".png":
+        return False
+    try:
+        with Image.open(path, formats=["PNG"]) as image:
+            return image.mode in _MASK_MODES
+    except Exception:  # It is named as unreadable when it is opened as a picture.
+        return False

@@ -1,0 +1,168 @@
+"""Calibration data as people keep it, read one sample at a time."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from engine_builder.data.arrays import ArrayFile
+from engine_builder.data.images import PictureFile, VideoFile, describe_left_out, without_masks
+from quantrt.console import track, warn
+from quantrt.errors import InputError
+from quantrt.files import PICTURE_SUFFIXES, read_text, sha256_of
+from quantrt.spec.pipeline import Pipeline
+from quantrt.tensors import Array, Tensors, TensorSpec
+from quantrt.vision.preprocess import Framing
+
+MAX_SAMPLES = 1024
+
+# Tried, so that they are skipped by name and not in silence.
+_UNREAD_PICTURE_SUFFIXES = {".heic", ".heif", ".avif", ".jxl"}
+_VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg"}
+_ARRAY_SUFFIXES = {".npz", ".npy"}
+_LIST_SUFFIXES = {".txt", ".lst", ".list"}
+
+DataFile = ArrayFile | PictureFile | VideoFile
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    name: str
+    feeds: Tensors
+    rgb: Array | None = None
+    framing: Framing | None = None
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Can be iterated many times, and holds no sample in memory."""
+
+    items: Sequence[tuple[DataFile, int]]
+    pipeline: Pipeline | None
+    digests: dict[Path, str]
+    skipped: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[Tensors]:
+        return (sample.feeds for sample in self.in_full())
+
+    def in_full(self) -> Iterator[Sample]:
+        for file, group in itertools.groupby(self.items, key=lambda item: item[0]):
+            indexes = [index for _, index in group]
+            for index, content in zip(indexes, file.read(indexes), strict=True):
+                name = f"{file.path}[{index}]" if len(file) > 1 else str(file.path)
+                if isinstance(content, dict):
+                    yield Sample(name, content)
+                elif self.pipeline is not None:
+                    feeds, framing = self.pipeline.prepare(content)
+                    yield Sample(name, feeds, content, framing)
+
+    def spread(self, count: int) -> "Samples":
+        """At most `count` of them, evenly spaced."""
+        return replace(self, items=[self.items[index] for index in _spread(len(self), count)])
+
+    def split(self, count: int) -> tuple["Samples", "Samples"]:
+        """(the rest, `count` evenly spaced ones)."""
+        taken = set(_spread(len(self), count))
+        rest = [item for index, item in enumerate(self.items) if index not in taken]
+        return replace(self, items=rest), self.spread(count)
+
+    @property
+    def key(self) -> str:
+        """Changes with the content of any sample, and with the pre-processing."""
+        settings = self.pipeline.spec.preprocess.model_dump_json() if self.pipeline else ""
+        listing = "".join(f"{self.digests[file.path]}:{index};" for file, index in self.items)
+        return hashlib.sha256((settings + listing).encode()).hexdigest()
+
+
+def _spread(total: int, count: int) -> list[int]:
+    count = min(count, total)
+    return [int(index) for index in (np.arange(count) + 0.5) * total / max(count, 1)]
+
+
+def open_samples(
+    path: Path, inputs: Sequence[TensorSpec], pipeline: Pipeline | None, limit: int = MAX_SAMPLES
+) -> Samples:
+    """A folder, list file, picture, video, `.npz` or `.npy`. Over `limit` samples are thinned evenly."""
+    found = list_files(path)
+    paths = without_masks(found, path) if path.is_dir() else found
+    if left_out := set(found) - set(paths):
+        warn(describe_left_out(left_out))
+    if pipeline is None and any(file.suffix.lower() not in _ARRAY_SUFFIXES for file in paths):
+        raise InputError(
+            f"'{path}' holds pictures, but nothing says how the model wants them prepared. "
+            "Add --preset NAME or --config FILE.toml, or pass arrays in an .npz file."
+        )
+    paths = [paths[index] for index in _spread(len(paths), limit)]
+    files: dict[str, DataFile] = {}
+    skipped: dict[Path, InputError] = {}
+    for file in track(paths, f"Reading {path}") if len(paths) > 1 else paths:
+        try:
+            opened = _open(file, inputs, pipeline)
+            files.setdefault(sha256_of(file), opened)  # A copy adds nothing, and would leak into the check.
+        except InputError as error:
+            if file.suffix.lower() in _ARRAY_SUFFIXES or len(paths) == 1:
+                raise
+            skipped[file] = error
+    if not files:
+        raise InputError(f"None of the {len(paths)} files of '{path}' can be read. {skipped[paths[0]]}")
+    for reason in skipped.values():
+        warn(f"Skipped: {reason}")
+    items = [(file, index) for file in files.values() for index in range(len(file))]
+    digests = {file.path: digest for digest, file in files.items()}
+    return Samples(items, pipeline, digests, [str(file) for file in skipped]).spread(limit)
+
+
+def _open(path: Path, inputs: Sequence[TensorSpec], pipeline: Pipeline | None) -> DataFile:
+    if path.suffix.lower() in _ARRAY_SUFFIXES:
+        return ArrayFile(path, inputs, takes_pictures=pipeline is not None)
+    return VideoFile(path) if path.suffix.lower() in _VIDEO_SUFFIXES else PictureFile(path)
+
+
+def list_files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise InputError(
+            f"The data '{path}' does not exist. Pass a folder of pictures, a video, .npz or .npy."
+        )
+    if path.is_dir():
+        found = _walk(path)
+    else:
+        found = _listed(path) if path.suffix.lower() in _LIST_SUFFIXES else [path]
+    if not found:
+        raise InputError(
+            f"'{path}' is empty: it has no pictures, videos, .npz or .npy files. "
+            "Give 50 or more inputs like those that the model will see."
+        )
+    return found
+
+
+def _walk(folder: Path) -> list[Path]:
+    found, visited = [], set()
+    for root, folders, names in os.walk(folder, followlinks=True):
+        if Path(root).resolve() in visited:
+            folders.clear()
+            continue
+        visited.add(Path(root).resolve())
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        found += [Path(root, name) for name in sorted(names) if not name.startswith(".")]
+    visual = PICTURE_SUFFIXES | _UNREAD_PICTURE_SUFFIXES | _VIDEO_SUFFIXES
+    pictures = [file for file in found if file.suffix.lower() in visual]
+    return pictures or [file for file in found if file.suffix.lower() in _ARRAY_SUFFIXES]
+
+
+def _listed(path: Path) -> list[Path]:
+    """One path on each line: absolute, or relative to the list or to the working folder."""
+    files = []
+    for line in read_text(path, "list of files").split("\n"):
+        entry = line.strip().strip("\"'")
+        if entry and not entry.startswith("#") and "\0" not in entry:
+            spellings = [Path(os.path.expanduser(text)) for text in (entry, entry.replace("\\", "/"))]  # noqa: PTH111
+            places = [folder / spelling for spelling in spellings for folder in (path.parent, Path())]
+            files.append(next((place for place in places if os.path.exists(place)), places[0]))  # noqa: PTH110
+    return files

@@ -1,0 +1,1 @@
+"""The child process that calls TensorRT's builder."""

@@ -1,0 +1,90 @@
+"""Running a new engine on the bundle's probe inputs, beside ONNX Runtime."""
+
+from typing import Literal
+
+import numpy as np
+
+from engine_builder.engine.builder.toolkit import Toolkit
+from engine_builder.engine.job import PLAN, Job
+from engine_builder.engine.serving_graph.derive import noise_like
+from engine_builder.ir.sqnr import Agreement
+from quantrt.bundle import PROBE
+from quantrt.errors import InputError, MachineError
+from quantrt.options import Form, Precision
+from quantrt.runtime.tensorrt.engines import Comparison
+from quantrt.runtime.tensorrt.execution import open_execution
+from quantrt.runtime.tensorrt.plans import PlanFile
+from quantrt.spec.pipeline import Pipeline
+from quantrt.tensors import Tensors
+
+# The least signal-to-noise ratio in dB, or share of equal integers. These catch a wrong engine, not a
+# less accurate one: two right INT8 runs already differ by about as much as INT8 differs from float.
+_LEAST = {Precision.FP32: (40.0, 0.99), Precision.FP16: (20.0, 0.95), Precision.INT8: (6.0, 0.75)}
+
+
+def probe_inputs(job: Job) -> tuple[list[Tensors], Literal["data", "noise"]]:
+    """The bundle's probe where it has one of a size that the engine takes, and else seeded noise."""
+    manifest, profile = job.manifest, job.options.profile
+    pictures = manifest.spec if job.options.form == Form.PICTURES else None
+    stored = [
+        feeds
+        for feeds in _stored_inputs(job)
+        if all(spec.name in feeds and spec.fits(feeds[spec.name].shape) for spec in manifest.inputs)
+        and (pictures or all(shapes.holds(feeds[name].shape) for name, shapes in profile.items()))
+    ]
+    if stored:
+        return stored, manifest.measured_on or "noise"
+    if pictures is not None:
+        noise = np.random.default_rng(0).integers(0, 256, (*pictures.preprocess.size_hw, 3), np.uint8)
+        return [Pipeline(pictures, manifest.inputs[0], manifest.outputs).prepare(noise)[0]], "noise"
+    blank = {spec.name: np.zeros(profile[spec.name].opt, spec.dtype) for spec in manifest.inputs}
+    return [noise_like(blank, 0)], "noise"
+
+
+def _stored_inputs(job: Job) -> list[Tensors]:
+    path, samples = job.bundle / PROBE, dict[str, Tensors]()
+    if not path.is_file():
+        return []
+    try:
+        with np.load(path) as archive:
+            for key in archive.files:
+                sample, side, name = key.split("/", 2)
+                if side == "input":
+                    samples.setdefault(sample, {})[name] = archive[key]
+    except Exception as error:  # NumPy, zipfile and zlib each raise their own.
+        raise InputError(f"'{path}' is damaged ({error}). Copy the whole bundle again.") from error
+    return list(samples.values())
+
+
+def compare_engine(
+    kit: Toolkit,
+    probes: list[Tensors],
+    wanted: list[Tensors],
+    precision: Precision,
+    measured_on: Literal["data", "noise"],
+) -> Comparison:
+    """The worst output. Raises MachineError if it is too far from `wanted`."""
+    assert kit.open_stream is not None
+    settings = kit.job.options.settings
+    file = PlanFile(
+        kit.scratch / PLAN, dla_core=settings.dla_core, fix="Free some GPU memory, and try again."
+    )
+    with open_execution(kit.trt, kit.open_stream, file) as execution:
+        found = [execution.run(feeds)[0] for feeds in probes]
+    least_db, least_share = _LEAST[precision]
+    agreements = {
+        name: Agreement.of(*(np.concatenate([one[name].ravel() for one in side]) for side in (wanted, found)))
+        for name in wanted[0]
+    }
+    name, worst = min(agreements.items(), key=lambda item: (item[1].reaches(least_db, least_share), item[1]))
+    if not worst.reaches(least_db, least_share):
+        equal = f", with {worst.equal_share:.0%} of the values equal" if worst.is_integer else ""
+        raise MachineError(
+            f"The engine was built but gives wrong results, so it was not kept. On {measured_on}, its output "
+            f"'{name}' is {worst.sqnr_db:.0f} dB from ONNX Runtime's{equal}, "
+            f"and {precision} needs {least_db:.0f} dB.\n"
+            "Try a wider --precision or another TensorRT. To keep it and judge it yourself, pass --no-verify."
+        )
+    return Comparison(
+        output=name, sqnr_db=worst.sqnr_db, equal_share=worst.equal_share, measured_on=measured_on
+    )

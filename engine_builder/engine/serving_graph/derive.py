@@ -1,0 +1,142 @@
+"""From a bundle's graph to the one that an engine is built from."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from engine_builder.engine.serving_graph.batch import with_free_batch
+from engine_builder.engine.serving_graph.labels import give_labels
+from engine_builder.engine.serving_graph.pixels import as_pixels, take_pixels
+from engine_builder.engine.serving_graph.tail import split_tail
+from engine_builder.ir.export import tensor_spec
+from engine_builder.ir.operators import WEIGHTED
+from engine_builder.ir.run import RunError, Runner
+from quantrt.bundle.manifest import Manifest
+from quantrt.console import count
+from quantrt.errors import InputError
+from quantrt.options import Form
+from quantrt.runtime.tensorrt.options import PICTURE_BATCH, EngineOptions, ShapeRange
+from quantrt.spec import Spec
+from quantrt.tensors import FREE, Shape, Tensors, TensorSpec, show_shape
+from quantrt.vision.decoders.semantic import Semantic
+
+
+@dataclass
+class ServingGraph:
+    graph: gs.Graph
+    profile: dict[str, ShapeRange]
+    outputs: list[TensorSpec]  # After the tail.
+    probes: list[Tensors]  # Empty if ONNX Runtime cannot run the graph.
+    tail: gs.Graph | None = None
+    takes_pixels: bool = False
+    batches: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+def derive(
+    graph: gs.Graph, manifest: Manifest, options: EngineOptions, probes: list[Tensors]
+) -> ServingGraph:
+    """Takes over `graph`. `probes` are inputs of the model, of sizes within the profile."""
+    serving = ServingGraph(graph, dict(options.profile), list(manifest.outputs), probes)
+    spec = manifest.spec if options.form == Form.PICTURES else None
+    if spec is not None:
+        _take_pictures(serving, spec)
+    if not _runs(serving, options if spec is None else None):
+        serving.probes = []
+        return serving
+    if spec is not None and isinstance(spec.decoder, Semantic):
+        _give_labels(serving, spec.decoder, spec.preprocess.size_hw, manifest.outputs[0])
+    serving.tail = split_tail(graph, serving.probes[0])
+    if serving.tail is not None and (layers := [n for n in serving.tail.nodes if n.op in WEIGHTED]):
+        serving.notes.append(
+            f"{count(len(layers), 'layer')} will run on the CPU, after a node whose size depends on the data."
+        )
+    _choose_batch(serving, options)
+    return serving
+
+
+def noise_like(feeds: Tensors, seed: int, shapes: dict[str, Shape] | None = None) -> Tensors:
+    """Integers other than pixels may be indices, so they stay at one."""
+    rng, noise = np.random.default_rng(seed), {}
+    for name, array in feeds.items():
+        shape = (shapes or {}).get(name, array.shape)
+        if array.dtype.kind == "f":
+            noise[name] = np.asarray(rng.random(shape) * (np.abs(array).max(initial=0) or 1), array.dtype)
+        elif array.dtype.kind in "iu" and array.dtype.itemsize == 1:
+            noise[name] = np.asarray(rng.integers(0, 256, shape)).astype(array.dtype)
+        else:
+            noise[name] = np.ones(shape, array.dtype)
+    return noise
+
+
+def _take_pictures(serving: ServingGraph, spec: Spec) -> None:
+    (old,) = serving.graph.inputs
+    name, rows = old.name, max(tensor_spec(old).shape[0], 1)
+    pictures = [feeds[name][:rows] for feeds in serving.probes]
+    serving.takes_pixels = take_pixels(serving.graph, spec.preprocess)
+    if serving.takes_pixels:
+        name, pictures = serving.graph.inputs[0].name, [as_pixels(one, spec.preprocess) for one in pictures]
+    shape = pictures[0].shape
+    serving.probes = [{name: picture} for picture in pictures]
+    serving.graph.inputs[0].shape = list(shape)
+    serving.profile = {name: ShapeRange(min=shape, opt=shape, max=shape)}
+
+
+def _runs(serving: ServingGraph, options: EngineOptions | None) -> bool:
+    """Also tries the sizes that --shape gave, which TensorRT would refuse only minutes later."""
+    try:
+        run = Runner(serving.graph)
+        run(serving.probes[0])
+    except RunError as error:
+        serving.notes.append(
+            f"The graph is built as it is, and the engine is not compared: {str(error).splitlines()[0]}"
+        )
+        return False
+    for end in ("min", "max") if options and options.settings.shapes else ():
+        shapes = {name: getattr(one, end) for name, one in serving.profile.items()}
+        try:
+            run(noise_like(serving.probes[0], 0, shapes))
+        except RunError as error:
+            raise InputError(
+                f"The model does not run at {', '.join(map(show_shape, shapes.values()))}. Change --shape: "
+                f"most networks need sides that are multiples of 32.\n{str(error).splitlines()[0]}"
+            ) from error
+    return True
+
+
+def _give_labels(
+    serving: ServingGraph, decoder: Semantic, size_hw: tuple[int, int], first: TensorSpec
+) -> None:
+    graph, feeds = serving.graph, serving.probes[0]
+    is_label_map = first.dtype == "uint8" and first.scale is None
+    if not is_label_map and give_labels(graph, decoder, size_hw, feeds):
+        graph.outputs[0].shape = list(Runner(graph)(feeds)[graph.outputs[0].name].shape)
+        serving.outputs = [tensor_spec(graph.outputs[0])]
+
+
+def _choose_batch(serving: ServingGraph, options: EngineOptions) -> None:
+    settings, pictures = options.settings, options.form == Form.PICTURES
+    own = min((shapes.max[0] for shapes in options.profile.values() if shapes.max), default=1)
+    is_free = all(tensor_spec(tensor).shape[:1] == (FREE,) for tensor in serving.graph.inputs)
+    most = own if is_free else settings.max_batch or (max(own, PICTURE_BATCH) if pictures else 1)
+    if most == 1 or settings.dla_core is not None:
+        return
+    first = serving.probes[0]
+    freed = None if serving.tail else with_free_batch(serving.graph, first, noise_like(first, 1))
+    if freed is None:
+        if settings.max_batch:
+            serving.notes.append(
+                "Requests cannot be joined into batches: the model's rows are not independent."
+            )
+        return
+    serving.graph, serving.batches = freed, True
+    if not is_free:
+        serving.outputs = [
+            one.model_copy(update={"shape": (FREE, *one.shape[1:])}) for one in serving.outputs
+        ]
+        serving.profile = {
+            name: ShapeRange(min=(1, *one.min[1:]), opt=(1, *one.opt[1:]), max=(most, *one.max[1:]))
+            for name, one in serving.profile.items()
+        }
+        serving.probes = [{name: array[:most] for name, array in feeds.items()} for feeds in serving.probes]

@@ -1,0 +1,61 @@
+"""The argmax of a segmenter inside the graph, so that one byte for each pixel leaves the GPU."""
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from engine_builder.ir.edit import Editor, produced_by, tidy
+from engine_builder.ir.run import Runner
+from quantrt.tensors import Shape, Tensors
+from quantrt.vision.decoders.semantic import Semantic
+
+_TYPES = onnx.TensorProto
+
+
+def give_labels(graph: gs.Graph, decoder: Semantic, size_hw: tuple[int, int], feeds: Tensors) -> bool:
+    """Logits or an ArgMax -> a label map as the decoder makes it, as the only output. Exact but for ties.
+
+    False, with nothing changed, if the first output is neither.
+    """
+    first = graph.outputs[0]
+    maker = produced_by(first, "ArgMax", "Cast")
+    # Coded logits are a Cast of whole floats, which have the same argmax.
+    is_coded = maker is not None and maker.op == "Cast" and np.dtype(first.dtype).itemsize == 1
+    is_argmax = maker is not None and maker.op == "ArgMax"
+    source = maker.inputs[0] if maker is not None and (is_coded or is_argmax) else first
+    values, editor = Runner(graph, [source.name])(feeds)[source.name], Editor(graph)
+    if maker is not None and is_argmax:
+        labels, classes = first, values.shape[maker.attrs.get("axis", 0)]
+    elif values.ndim == 4 and values.dtype.kind == "f" and min(values.shape[1], values.shape[3]) > 1:
+        labels, classes = _argmax(editor, source, values.shape, decoder, size_hw)
+    else:
+        return False
+    if classes <= 256:  # TensorRT casts to uint8 only from a float.
+        labels = editor.add("Cast", "labels/float", [labels], to=_TYPES.FLOAT)
+    output = editor.add("Cast", "labels", [labels], to=_TYPES.UINT8 if classes <= 256 else _TYPES.INT32)
+    output.dtype = np.dtype(np.uint8 if classes <= 256 else np.int32)
+    graph.outputs = [output]
+    tidy(graph)
+    return True
+
+
+def _argmax(
+    editor: Editor, logits: gs.Tensor, shape: Shape, decoder: Semantic, size_hw: tuple[int, int]
+) -> tuple[gs.Variable, int]:
+    sides = {"NCHW": shape[2:], "NHWC": shape[1:3]}
+    skews = {name: np.ptp(np.log(np.divide(own, size_hw))) for name, own in sides.items()}
+    layout = decoder.layout or ("NHWC" if skews["NHWC"] < skews["NCHW"] else "NCHW")
+    axis = 1 if layout == "NCHW" else 3
+    classes = shape[axis]
+    if sides[layout] != size_hw:
+        if layout == "NHWC":  # TensorRT interpolates only along the last axes.
+            logits, axis = editor.add("Transpose", "labels/planes", [logits], perm=[0, 3, 1, 2]), 1
+        sizes = editor.constant("labels/sizes", [shape[0], classes, *size_hw], np.int64)
+        logits = editor.add(
+            "Resize",
+            "labels/resized",
+            [logits, gs.Variable.empty(), gs.Variable.empty(), sizes],
+            mode="linear",
+            coordinate_transformation_mode="half_pixel",
+        )
+    return editor.add("ArgMax", "labels/argmax", [logits], axis=axis, keepdims=0), classes

@@ -1,0 +1,119 @@
+"""The file that Triton will load, and the tensors that it will find in it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from engine_builder.engine import choose_builder
+from engine_builder.engine.build import DEFAULT_TIMEOUT_S
+from engine_builder.engine.serving_graph.batch import joins_requests
+from engine_builder.engine.serving_graph.derive import noise_like
+from engine_builder.engine.settings import with_digests
+from engine_builder.engine.store import ensure_engine
+from engine_builder.ir.load import load_graph
+from quantrt.bundle import Bundle
+from quantrt.errors import InputError, MachineError
+from quantrt.options import EngineChoice, Form, Precision
+from quantrt.runtime.cpu import cpu_session
+from quantrt.runtime.tensorrt.engines import saved_settings
+from quantrt.runtime.tensorrt.machine import find_hardware
+from quantrt.runtime.tensorrt.options import EngineOptions
+from quantrt.tensors import FREE, TensorSpec
+
+_DEPENDENT_ROWS = (
+    "Requests cannot be joined: this model gives other results in a batch than alone. Leave out --max-batch."
+)
+_FIRST_WITH_INT64 = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class TritonModel:
+    backend: Literal["onnxruntime", "tensorrt"]
+    file: Path
+    precision: Precision
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    max_batch: int  # 0: Triton passes each request on as it is.
+    dla_core: int | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def onnx_model(bundle: Bundle, max_batch: int | None) -> TritonModel:
+    manifest = bundle.manifest
+    try:
+        session = cpu_session(bundle.model_path, optimize=False)
+    except Exception as error:  # ONNX Runtime's exceptions share no base class.
+        raise InputError(
+            f"ONNX Runtime cannot load '{bundle.model_path}', so Triton's could not either: {error}\n"
+            "Use --format plan on the GPU machine."
+        ) from error
+    # Triton wants an output's sizes exactly as ONNX Runtime infers them, which can be more than a file says.
+    inferred = {
+        one.name: [n if isinstance(n, int) else FREE for n in one.shape] for one in session.get_outputs()
+    }
+    outputs = [one.model_copy(update={"shape": tuple(inferred[one.name])}) for one in manifest.outputs]
+    if max_batch:
+        _check_batches(bundle, [*manifest.inputs, *outputs])
+    return TritonModel(
+        backend="onnxruntime",
+        file=bundle.model_path,
+        precision=manifest.precision,
+        inputs=manifest.inputs,
+        outputs=outputs,
+        max_batch=max_batch or 0,
+    )
+
+
+def _check_batches(bundle: Bundle, tensors: list[TensorSpec]) -> None:
+    if fixed := next((one for one in tensors if one.shape[:1] != (FREE,)), None):
+        raise InputError(
+            f"Requests cannot be joined: {fixed} has no free batch size. "
+            "Export the model with one, or use --format plan, which frees it."
+        )
+    manifest, graph = bundle.manifest, load_graph(bundle.model_path)
+    sizes = {one.name: manifest.sample_shapes.get(one.name, one.shape) for one in manifest.inputs}
+    ones = {one.name: np.ones((1, *np.abs(sizes[one.name][1:])), one.dtype) for one in manifest.inputs}
+    if not joins_requests(graph, graph, noise_like(ones, 0), noise_like(ones, 1)):
+        raise InputError(_DEPENDENT_ROWS)
+
+
+def plan_model(bundle: Bundle, max_batch: int | None, engine_dir: Path | None) -> TritonModel:
+    """The tensor engine, so that clients send the same as to the ONNX file."""
+    builder = choose_builder(EngineChoice.TENSORRT) if find_hardware() else None
+    if builder is None:
+        raise MachineError(
+            "A plan is built on the GPU that will run it, and no NVIDIA GPU was found. "
+            "Run this in Triton's container on that machine, or use --format onnx."
+        )
+    settings = with_digests(saved_settings(bundle.manifest, engine_dir), bundle)
+    settings = settings.model_copy(update={"max_batch": max_batch})
+    options = EngineOptions.of(bundle.manifest, settings, Form.TENSORS)
+    engine, _ = ensure_engine(bundle, builder, options, engine_dir, timeout_s=DEFAULT_TIMEOUT_S, verify=True)
+    record = engine.record
+    if record.cpu_nodes:
+        raise InputError(
+            f"The node '{record.cpu_nodes[0]}' runs on the CPU, after the engine, so the plan lacks it. "
+            "Use --format onnx."
+        )
+    if max_batch and not record.batches:
+        raise InputError(_DEPENDENT_ROWS)
+    notes = [f"It loads only in a Triton with {builder}, on {builder.gpu}."]
+    notes += [f"Start Triton with the plugin '{plugin}'." for plugin in settings.plugins]
+    narrow = int(builder.version.partition(".")[0]) < _FIRST_WITH_INT64
+    return TritonModel(
+        backend="tensorrt",
+        file=engine.plan_path,
+        precision=record.precision,
+        inputs=[_as_built(one, narrow) for one in record.inputs],
+        outputs=[_as_built(one, narrow) for one in record.outputs],
+        # A range given with --shape can be narrower than --max-batch.
+        max_batch=min(max_batch, *(one.max[0] for one in record.profile.values())) if max_batch else 0,
+        dla_core=settings.dla_core,
+        notes=notes,
+    )
+
+
+def _as_built(tensor: TensorSpec, narrow: bool) -> TensorSpec:
+    return tensor.model_copy(update={"dtype": "int32"}) if narrow and tensor.dtype == "int64" else tensor

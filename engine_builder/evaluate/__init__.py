@@ -1,0 +1,1 @@
+"""Comparing a bundle with its source: the accuracy gate, labelled scores and the report."""

@@ -1,0 +1,1 @@
+"""Reading ground-truth labels, and scoring two models against them."""

@@ -1,0 +1,177 @@
+"""Boxes from COCO JSON."""
+
+import json
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from engine_builder.evaluate.labels.classes import match_classes
+from engine_builder.evaluate.labels.data import PICTURE_FOLDERS, absolute
+from engine_builder.evaluate.labels.layouts import common_folder
+from engine_builder.evaluate.labels.orientation import turn_boxes, turn_of_labels
+from engine_builder.evaluate.labels.truth import Objects, Truth
+from quantrt.console import count
+from quantrt.errors import InputError
+from quantrt.files import read_text
+
+_MAX_BYTES = 1 << 30
+_OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_", ".")
+
+_Side = Annotated[float, Field(ge=0)]
+
+
+class _Record(BaseModel):
+    # Tools write ids as numbers or as text, even within one file.
+    model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False, str_strip_whitespace=True)
+
+
+_Id = Annotated[int | str, Field(union_mode="left_to_right")]
+
+
+class _Image(_Record):
+    id: _Id
+    file_name: str
+    width: int | None = None
+    height: int | None = None
+
+
+class _Annotation(_Record):
+    image_id: _Id
+    category_id: int
+    bbox: tuple[float, float, _Side, _Side]
+    iscrowd: bool | None = False
+
+
+class _Category(_Record):
+    id: int
+    name: str
+
+
+class _File(_Record):
+    images: list[_Image]
+    annotations: list[_Annotation]
+    categories: list[_Category]
+
+
+def find_coco(folders: Sequence[Path], pictures: Sequence[Path]) -> Path | None:
+    """The one COCO file in `folders` or their annotations/ that lists any of the pictures."""
+    names = {part.lower() for part in common_folder(pictures).parts[-2:]} - set(PICTURE_FOLDERS)
+    files = [
+        file
+        for folder in dict.fromkeys(place for folder in folders for place in (folder, folder / "annotations"))
+        for file in sorted(folder.glob("*.[jJ][sS][oO][nN]"))
+        if file.is_file() and not file.name.startswith(_OTHER_TASKS)
+    ]
+    # A file that is named for the split spares reading those of the other splits.
+    for group in ([file for file in files if names & set(file.stem.lower().split("_"))], files):
+        found = [file for file in group if _looks_like_coco(file) and _records(_parse(file), pictures, file)]
+        if len(found) > 1:
+            raise InputError(
+                f"Both '{found[0]}' and '{found[1]}' label these pictures. Choose with --labels."
+            )
+        if found:
+            return found[0]
+    return None
+
+
+def read_coco(
+    path: Path, pictures: Sequence[Path], labels: Sequence[str], notes: list[str]
+) -> Truth[Objects]:
+    file = _parse(path)
+    records = _records(file, pictures, path)
+    if not records:
+        listed = f"It names files like '{file.images[0].file_name}'" if file.images else "It names no files"
+        raise InputError(f"'{path}' lists none of the pictures. {listed}: check --data and --labels.")
+    if absent := len(file.images) - len(records):
+        notes.append(f"The data lacks {count(absent, 'picture')} of the {len(file.images)} in '{path}'.")
+    classes = match_classes({each.id: each.name for each in file.categories}, labels, path, notes)
+    annotations = defaultdict(list)
+    for annotation in file.annotations:
+        if annotation.category_id in classes:
+            annotations[annotation.image_id].append(annotation)
+
+    def objects(picture: Path, shown_hw: tuple[int, int]) -> Objects:
+        image = records[picture]
+        own = annotations[image.id]
+        corner, size = np.hsplit(np.array([each.bbox for each in own]).reshape(-1, 4), 2)
+        labelled_hw = (image.height, image.width) if image.height and image.width else shown_hw
+        turn = turn_of_labels(picture, shown_hw, labelled_hw, path, notes)
+        return Objects(
+            turn_boxes(np.hstack([corner, corner + size]), turn, shown_hw),
+            np.array([classes[each.category_id] for each in own], int),
+            np.array([bool(each.iscrowd) for each in own], bool),
+        )
+
+    return Truth("COCO JSON", path, {picture: partial(objects, picture) for picture in records})
+
+
+def _looks_like_coco(path: Path) -> bool:
+    try:
+        text = read_text(path, "labels", _MAX_BYTES)
+    except InputError:
+        return False
+    return '"images"' in text and '"file_name"' in text and '"annotations"' in text
+
+
+def _parse(path: Path) -> _File:
+    try:
+        file = _File.model_validate(json.loads(read_text(path, "labels", _MAX_BYTES)))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"]).lstrip(".")
+        raise InputError(
+            f"'{path}' is not COCO JSON ({f'{where}: ' + first['msg'] if where else 'it is no object'}). "
+            "It needs images, categories, and annotations with a bbox of x, y, width and height."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"'{path}' is not valid JSON ({error}). Export the labels again.") from error
+    for fault in _faults(file):
+        raise InputError(f"In '{path}', {fault}. Export the labels again.")
+    return file
+
+
+def _faults(file: _File) -> Iterator[str]:
+    images, categories = {each.id for each in file.images}, {each.id for each in file.categories}
+    if len(images) < len(file.images) or len(categories) < len(file.categories):
+        yield f"two {'images' if len(images) < len(file.images) else 'categories'} have the same id"
+    for index, each in enumerate(file.annotations):
+        if each.category_id not in categories:
+            yield f"annotations[{index}] has category_id {each.category_id}, which is not in categories"
+    # Annotations of pictures that were cut from the list are usual; none that fits is a fault.
+    if file.annotations and not any(each.image_id in images for each in file.annotations):
+        yield "no annotation has the image_id of any of the images"
+
+
+def _records(file: _File, pictures: Sequence[Path], path: Path) -> dict[Path, _Image]:
+    """Each picture takes the record whose path has the longest ending in common with its own."""
+    by_ending = defaultdict(list)
+    for image in file.images:
+        for ending in _endings(image.file_name):
+            by_ending[ending].append(image)
+    claims = defaultdict(list)
+    for picture in pictures:
+        ending = next((end for end in _endings(str(absolute(picture))) if end in by_ending), ())
+        for image in by_ending.get(ending, []):
+            claims[image.id].append((len(ending), picture))
+    records: dict[Path, _Image] = {}
+    for image in (image for image in file.images if image.id in claims):
+        (length, picture), *others = sorted(claims[image.id], reverse=True)
+        if picture in records or (others and others[0][0] == length):
+            raise InputError(
+                f"'{picture.name}' stands for more than one picture in the data or in '{path}'. "
+                "Rename them, or put their folders in file_name."
+            )
+        records[picture] = image
+    return records
+
+
+def _endings(name: str) -> list[tuple[str, ...]]:
+    # macOS stores accents apart from their letters, and editors slip in other kinds of space.
+    parts = tuple(unicodedata.normalize("NFKC", name).replace("\\", "/").split("/"))
+    return [parts[start:] for start in range(len(parts))]

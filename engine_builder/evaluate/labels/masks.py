@@ -1,0 +1,56 @@
+"""Classes of pixels from mask PNGs."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from engine_builder.evaluate.labels.data import MASK_FOLDERS
+from engine_builder.evaluate.labels.layouts import common_folder, find_label_files
+from engine_builder.evaluate.labels.orientation import turn_mask, turn_of_labels
+from engine_builder.evaluate.labels.truth import Truth
+from quantrt.errors import InputError
+from quantrt.tensors import Array
+
+IGNORED = 255
+
+
+def read_masks(
+    given: Path | None, pictures: Sequence[Path], labels: Sequence[str], notes: list[str]
+) -> Truth[Array] | None:
+    files = find_label_files(pictures, given, MASK_FOLDERS, [".png", ".PNG", "_mask.png"])
+    if not files:
+        return None
+
+    def mask(picture: Path, shown_hw: tuple[int, int]) -> Array:
+        values = read_mask(files[picture], len(labels))
+        labelled_hw = (values.shape[0], values.shape[1])
+        return turn_mask(values, turn_of_labels(picture, shown_hw, labelled_hw, files[picture], notes))
+
+    readers = {picture: partial(mask, picture) for picture in files}
+    return Truth("mask PNGs", common_folder(list(files.values())), readers)
+
+
+def read_mask(path: Path, class_count: int) -> Array:
+    """A `class_count` of 0 allows any class."""
+    try:
+        with Image.open(path, formats=["PNG"]) as image:
+            values = np.asarray(image).astype(np.uint16)
+    except Exception as error:  # Pillow's parsers raise many types on damaged files.
+        raise InputError(f"Cannot read the mask '{path}' ({error}). Save it again as a PNG.") from error
+    if values.ndim == 3:
+        if values.shape[2] > 2 and np.ptp(values[..., :3], axis=2).any():
+            raise InputError(
+                f"The mask '{path}' is in colour, and colours name no classes. "
+                "Save it as a palette or grey PNG whose values are class numbers."
+            )
+        values = values[..., 0]
+    largest = int(values.max(where=values != IGNORED, initial=0))
+    if class_count and largest >= class_count:
+        raise InputError(
+            f"The mask '{path}' holds the value {largest}, but the bundle's classes go from 0 to "
+            f"{class_count - 1}. Renumber the masks; {IGNORED} marks pixels to ignore."
+        )
+    return values

@@ -1,0 +1,100 @@
+"""Boxes from YOLO text labels: a file for each picture, a line for each object."""
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from engine_builder.evaluate.labels.classes import match_classes, used_classes
+from engine_builder.evaluate.labels.layouts import common_folder, find_label_files
+from engine_builder.evaluate.labels.truth import Objects, Truth
+from quantrt.console import count
+from quantrt.errors import InputError
+from quantrt.files import read_text
+from quantrt.spec.labels import yaml_names
+from quantrt.tensors import Array
+
+_NAME_FILES = ("classes.txt", "obj.names", "classes.names", "data.yaml", "dataset.yaml", "data.yml")
+_MAX_CLASSES = 100_000
+_SLACK = 0.05  # Tools let boxes stand a little over the edge.
+
+Row = tuple[int, Array]  # A class, and corners as shares of the picture.
+
+
+def read_yolo(
+    given: Path | None, pictures: Sequence[Path], labels: Sequence[str], notes: list[str]
+) -> Truth[Objects] | None:
+    files = find_label_files(pictures, given, ["labels"], [".txt", ".TXT"])
+    if not files:
+        return None
+    folder = common_folder(list(files.values()))
+    known, classes = _classes(folder, labels, notes)
+    if bare := len(pictures) - len(files):
+        notes.append(f"Counted {count(bare, 'picture')} with no label file as having no objects.")
+    rows = {picture: read_rows(file, known) for picture, file in files.items()}
+    readers = {picture: partial(_objects, rows.get(picture, []), classes) for picture in pictures}
+    return Truth("YOLO text", folder, readers)
+
+
+def read_rows(path: Path, class_count: int) -> list[Row]:
+    rows = []
+    for number, line in enumerate(read_text(path, "labels").split("\n"), 1):
+        if words := unicodedata.normalize("NFKC", line).replace("\ufeff", "").partition("#")[0].split():
+            try:
+                rows.append(_row(words, class_count))
+            except ValueError as error:
+                raise InputError(
+                    f"Line {number} of '{path}' {error}: '{line.strip()[:80]}'. A line is a class number, "
+                    "centre x, centre y, width and height from 0 to 1, as in: 0 0.5 0.5 0.2 0.1"
+                ) from error
+    return rows
+
+
+def _row(words: Sequence[str], class_count: int) -> Row:
+    try:
+        class_id, *rest = (float(word.replace(",", ".")) for word in words)
+    except ValueError:
+        raise ValueError("is not numbers with spaces between them") from None
+    values = np.array(rest)
+    if len(values) < 4 or len(values) % 2:
+        raise ValueError(f"has {count(len(words), 'number')}")
+    if not (class_id.is_integer() and 0 <= class_id < class_count):
+        raise ValueError(f"has class {class_id:g}, but classes go from 0 to {class_count - 1}")
+    if not ((values >= -_SLACK) & (values <= 1 + _SLACK)).all() or (len(values) == 4 and min(values[2:]) < 0):
+        raise ValueError("has a value outside 0 to 1")
+    points = values.reshape(-1, 2)
+    if len(points) == 2:
+        return int(class_id), np.concatenate([points[0] - points[1] / 2, points[0] + points[1] / 2])
+    return int(class_id), np.concatenate([points.min(axis=0), points.max(axis=0)])  # An outline.
+
+
+def _objects(rows: Sequence[Row], classes: Mapping[int, int], shown_hw: tuple[int, int]) -> Objects:
+    rows = [row for row in rows if row[0] in classes]
+    boxes = np.array([box for _, box in rows]).reshape(-1, 4) * np.tile(shown_hw[::-1], 2)
+    return Objects(boxes, np.array([classes[own] for own, _ in rows], int), np.zeros(len(rows), bool))
+
+
+def _classes(folder: Path, labels: Sequence[str], notes: list[str]) -> tuple[int, dict[int, int]]:
+    """How many classes the files may use, and the bundle's class for each that it has."""
+    # Up to the root of the data set, as in ROOT/labels/val and ROOT/val/labels.
+    places = [folder, *folder.parents][: 3 if "labels" in folder.parts[-2:] else 2]
+    for file in (place / name for place in places for name in _NAME_FILES):
+        if file.is_file() and (names := _names(file)):
+            return max(names) + 1, match_classes(names, labels, file, notes)
+    notes.append("No classes.txt or data.yaml names the classes: numbers follow the bundle's labels.")
+    order = used_classes(labels) or range(_MAX_CLASSES)
+    return len(order), dict(enumerate(order))
+
+
+def _names(path: Path) -> dict[int, str]:
+    text = read_text(path, "class names")
+    if path.suffix not in (".yaml", ".yml"):
+        return dict(enumerate(line.strip() for line in text.split("\n") if line.strip()))
+    try:
+        return dict(enumerate(yaml_names(text)))
+    except ValueError as error:
+        raise InputError(
+            f"Cannot read the class names in '{path}' ({error}). Write them as: names: [cat, dog]"
+        ) from error

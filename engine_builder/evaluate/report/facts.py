@@ -1,0 +1,52 @@
+"""The words and table rows that the HTML and the Markdown share."""
+
+from engine_builder.ir.sqnr import IDENTICAL_DB
+from quantrt.bundle.manifest import Manifest, Measure
+from quantrt.console import count
+from quantrt.options import Precision
+
+MEANINGS = {
+    "matched_boxes": "Share of the source's boxes that the bundle finds too",
+    "confirmed_boxes": "Share of the bundle's boxes that the source finds too",
+    "recall": "Share of the source's boxes that stay over the serving threshold",
+    "box_iou": "Mean overlap of matched boxes",
+    "score_drift": "How far the scores of matched boxes moved",
+    "mask_iou": "Mean overlap of the masks of matched boxes",
+    "top1_agreement": "Share of pictures with the same best class, weighted by its lead",
+    "top_score_error": "How far the best class's score moved",
+    "pixel_agreement": "Share of pixels with the same class",
+    "class_iou": "Overlap of the two masks, averaged over classes",
+    "foreground_iou": "Overlap of all but the largest class",
+    "sqnr_db": "Signal over noise of the worst raw output",
+}
+MEASURE_HEADINGS = ("Measure", "Value", "Limit", "Result")
+CHANGE_HEADINGS = ("Change", "Kind", "Nodes", "Output SQNR")
+
+
+def measure_cells(measure: Measure) -> list[str]:
+    limits = [
+        f"{sign} {limit:g}"
+        for sign, limit in (("≥", measure.minimum), ("≤", measure.maximum))
+        if limit is not None
+    ]
+    result = "FAIL" if not measure.passed else "pass" if limits else ""
+    return [measure.name, f"{measure.value:.4g}", ", ".join(limits) or "none", result]
+
+
+def show_sqnr(decibels: float | None) -> str:
+    if decibels is None:
+        return "not measured"
+    return "identical" if decibels == IDENTICAL_DB else f"{decibels:.0f} dB"
+
+
+def describe_precision(manifest: Manifest) -> str:
+    coverage, calibration = manifest.coverage, manifest.calibration
+    if manifest.precision is not Precision.INT8:
+        return f"{manifest.precision.upper()}, with no INT8 layers."
+    text = (
+        f"INT8 in {coverage.int8_layers} of {count(coverage.layers, 'layer')} "
+        f"and {coverage.int8_multiply_add_share:.0%} of the multiply-adds."
+    )
+    if calibration is None:
+        return text
+    return f"{text} Calibrated on {count(calibration.samples, 'sample')} by method {calibration.method}."

@@ -1,0 +1,53 @@
+"""The pictures on which the bundle differs most from its source, side by side."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+import cv2
+
+from engine_builder.evaluate.gate import Comparison, Result
+from engine_builder.evaluate.report.elements import remark, section, tag
+from quantrt.console import count
+from quantrt.tensors import Array
+from quantrt.vision.draw import draw, to_jpeg
+from quantrt.vision.results import Detections, Segmentation
+
+_MAX_SIDE = 480
+
+
+def pictures_section(worst: Sequence[Comparison] | None, labels: Sequence[str]) -> Element:
+    """`worst` is None where the user's data must stay out."""
+    title = "Worst pictures"
+    if worst is None:
+        return section(title, remark("Left out, as --no-probe keeps your data out of the bundle."))
+    pairs = [_pair(each, each.sample.rgb, labels) for each in worst if each.sample.rgb is not None]
+    if not pairs:
+        return section(title, remark("The gate compared no pictures."))
+    return section(title, remark("The held-out pictures on which the two models differ most."), *pairs)
+
+
+def _pair(comparison: Comparison, rgb: Array, labels: Sequence[str]) -> Element:
+    # Scaled before drawing: it is quicker, and the text stays legible.
+    factor = _MAX_SIDE / max(rgb.shape[:2])
+    size_wh = (max(1, round(rgb.shape[1] * factor)), max(1, round(rgb.shape[0] * factor)))
+    small = cv2.resize(rgb, size_wh, interpolation=cv2.INTER_AREA)
+    name, figures = Path(comparison.sample.name).name, []
+    for side, result in (("Source", comparison.source), ("Bundle", comparison.bundle)):
+        jpeg = to_jpeg(draw(small, _scaled(result, factor, size_wh), labels))
+        image = tag("img", alt=f"{side} on {name}")
+        image.set("src", f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}")
+        found = f": {count(len(result), 'object')}" if isinstance(result, Detections) else ""
+        figures.append(tag("figure", image, tag("figcaption", side + found)))
+    masks = isinstance(comparison.source, Segmentation)
+    heading = tag(
+        "h3", tag("code", name), f" {comparison.difference:.1%} of pixels differ" if masks else None
+    )
+    return tag("div", heading, tag("div", *figures, class_="pair"))
+
+
+def _scaled(result: Result, factor: float, size_wh: tuple[int, int]) -> Result:
+    if isinstance(result, Detections):
+        return Detections(result.boxes_xyxy * factor, result.scores, result.class_ids)
+    return Segmentation(cv2.resize(result.label_map, size_wh, interpolation=cv2.INTER_NEAREST_EXACT))

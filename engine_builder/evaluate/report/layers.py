@@ -1,0 +1,120 @@
+"""The charts of error by layer, and of ranges over their histograms."""
+
+import math
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from engine_builder.evaluate.report.elements import remark, section, table, tag
+from engine_builder.quantize.calibration.statistics import TensorStatistics
+from engine_builder.quantize.plan import ActivationScale, edge_tensors
+from engine_builder.quantize.recovery.search import Solution
+
+_MAX_BARS, _WORST_LISTED, _MAX_RANGES, _BINS = 240, 10, 24, 64
+_MAX_SPAN_DB = 60
+
+
+def error_section(solution: Solution) -> Element:
+    title = "Error by layer"
+    if not solution.harms:
+        return section(title, remark("Not measured: that takes an INT8 build with --calib."))
+    decibels = {name: _decibels(harm) for name, harm in solution.harms.items()}
+    in_int8, worst = set(solution.plan.nodes), sorted(decibels, key=decibels.__getitem__)
+    harms = {name: 10 ** (-own / 10) for name, own in decibels.items()}
+    total = sum(harms.values())
+    rows = [
+        [
+            tag("code", name),
+            f"{decibels[name]:.1f} dB",
+            tag("span", tag("meter", value=f"{harms[name] / total:.3f}"), f" {harms[name] / total:.0%}"),
+            "INT8" if name in in_int8 else "float",
+        ]
+        for name in worst[:_WORST_LISTED]
+    ]
+    return section(
+        title,
+        remark(
+            "The outputs' signal-to-noise ratio with only that layer in INT8, from the first layer to the "
+            "last. Taller is worse."
+            + ("" if in_int8 >= decibels.keys() else " Orange layers went back to float.")
+        ),
+        _error_chart(decibels, in_int8),
+        table(("Worst layers", "Alone", "Share of the error", "Runs in"), rows),
+    )
+
+
+def _decibels(harm: float) -> float:
+    return -10 * math.log10(1e15 if math.isnan(harm) else min(max(harm, 1e-15), 1e15))
+
+
+def _error_chart(decibels: dict[str, float], in_int8: set[str]) -> Element:
+    names, step = list(decibels), math.ceil(len(decibels) / _MAX_BARS)
+    # Where there are too many layers, a bar shows the worst of its run.
+    shown = [min(names[at : at + step], key=decibels.__getitem__) for at in range(0, len(names), step)]
+    top = 10 * math.floor(min(decibels.values()) / 10)
+    span = min(_MAX_SPAN_DB, 10 * math.ceil(max(decibels.values()) / 10 + 0.5) - top)
+    marks = [tag("path", d=f"M0 {y}H{len(shown)}", class_="grid") for y in range(0, span + 1, 10)]
+    for x, name in enumerate(shown):
+        y = min(decibels[name] - top, span - 0.3)
+        tip, kind = tag("title", f"{name}: {decibels[name]:.1f} dB"), "int8" if name in in_int8 else "float"
+        marks.append(
+            tag("rect", tip, x=x + 0.1, y=f"{y:.1f}", width=0.8, height=f"{span - y:.1f}", class_=kind)
+        )
+    axis = tag("div", *(tag("span", f"{top + y} dB") for y in range(0, span + 1, 10)), class_="axis")
+    return tag("div", axis, _svg(marks, len(shown), span, "Error by layer"), class_="chart")
+
+
+def ranges_section(solution: Solution) -> Element:
+    title, scales = "Ranges", solution.plan.activations
+    if not scales:
+        return section(title, remark("No activation is quantized."))
+    tensors = edge_tensors(solution.model.graph)
+    edges = sorted(scales, key=lambda edge: _decibels(solution.harms.get(edge.node, 0)))[:_MAX_RANGES]
+    names = {edge: tensors[edge].name for edge in edges}
+    which = f"The {len(edges)} of {len(scales)} ranges " + (
+        "that do most harm." if solution.harms else "that come first."
+    )
+    if not solution.statistics:
+        rows = [[tag("code", names[e]), f"±{127 * scales[e].scale:.4g}", scales[e].origin] for e in edges]
+        return section(
+            title, remark(f"{which} Histograms take --calib."), table(("Tensor", "Range", "Origin"), rows)
+        )
+    cards = [
+        _range_card(edge.node or "output", names[edge], scales[edge], solution.statistics.get(names[edge]))
+        for edge in edges
+    ]
+    how = "Each chart counts a layer's inputs by magnitude, on a log scale. Those past the line are clipped."
+    return section(title, remark(f"{which} {how}"), tag("div", *cards, class_="cards"))
+
+
+def _range_card(node: str, tensor: str, scale: ActivationScale, seen: TensorStatistics | None) -> Element:
+    limit, caption = 127 * scale.scale, tag("figcaption", tag("code", node, title=f"Input {tensor}"))
+    facts, histogram = f"±{limit:.3g}, {scale.origin}", seen.histogram() if seen else None
+    if histogram is None or not histogram.counts.any():
+        return tag("figure", caption, remark(f"{facts}; no histogram"))
+    end = 1.04 * max(limit, histogram.peak)
+    counts = np.log1p(np.histogram(histogram.centres, _BINS, (0, end), weights=histogram.counts)[0])
+    steps = "".join(f"V{y}h1" for y in np.rint(100 - 96 * counts / max(counts.max(), 1)).astype(int))
+    marks = [
+        tag("path", d=f"M0 100{steps}V100z", class_="int8"),
+        tag("path", d=f"M{_BINS * limit / end:.2f} 0V100", class_="limit"),
+    ]
+    clipped = histogram.counts[histogram.centres > limit].sum() / histogram.counts.sum()
+    return tag(
+        "figure",
+        caption,
+        _svg(marks, _BINS, 100, f"Histogram of {tensor}"),
+        tag("div", tag("span", "0"), tag("span", f"{end:.3g}"), class_="ends"),
+        remark(f"{facts}; clips {_percent(clipped)}"),
+    )
+
+
+def _percent(share: float) -> str:
+    return "nothing" if not share else "<0.001%" if share < 1e-5 else f"{float(f'{100 * share:.2g}'):g}%"
+
+
+def _svg(marks: Sequence[Element], width: int, height: int, label: str) -> Element:
+    # It stretches to any window, so all text stays outside it.
+    box = f"0 0 {width} {height}"
+    return tag("svg", *marks, viewBox=box, preserveAspectRatio="none", role="img", aria_label=label)

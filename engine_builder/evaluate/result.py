@@ -1,0 +1,48 @@
+"""What `quantrt eval` found: its JSON, and its text."""
+
+from pydantic import BaseModel
+
+from quantrt.bundle.manifest import Accuracy
+
+
+class Estimate(BaseModel):
+    """In percent, with a 95% confidence interval if there were enough pictures."""
+
+    value: float
+    interval: tuple[float, float] | None = None
+
+    def show(self, *, signed: bool = False) -> str:
+        value, *ends = (f"{each + 0.0:{'+' * signed}.2f}" for each in (self.value, *(self.interval or ())))
+        return f"{value} ({' to '.join(ends)})" if ends else value
+
+
+class Score(BaseModel):
+    name: str
+    source: Estimate
+    bundle: Estimate
+    difference: Estimate
+
+    def cells(self) -> list[str]:
+        return [self.name, self.source.show(), self.bundle.show(), self.difference.show(signed=True)]
+
+
+class Labelled(BaseModel):
+    format: str
+    path: str
+    pictures: int
+    scores: list[Score]
+
+    def caption(self) -> str:
+        intervals = ", with 95% intervals" if self.scores[0].source.interval else ""
+        pictures = f"{self.pictures} picture{'s' * (self.pictures != 1)}"
+        return f"Scores on {pictures}{intervals}, by the {self.format} at {self.path}"
+
+
+class Evaluation(BaseModel):
+    bundle: str
+    source: str
+    backend: str
+    accuracy: Accuracy
+    labels: Labelled | None = None
+    skipped: list[str] = []
+    notes: list[str] = []

@@ -1,1 +1,0 @@
-"""`quantrt eval`: a bundle against its source, and both against labels."""

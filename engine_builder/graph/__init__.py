@@ -1,1 +1,0 @@
-"""Loading, editing, running and writing graphs. Nothing here knows about quantization."""

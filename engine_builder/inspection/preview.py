@@ -1,0 +1,37 @@
+"""What a build would change, without data and without writing anything."""
+
+from dataclasses import dataclass
+
+import onnx_graphsurgeon as gs
+
+from engine_builder.ir.changes import ChangeLog
+from engine_builder.normalize.steps import normalize
+from engine_builder.quantize.calibration.statistics import TensorStatistics
+from engine_builder.quantize.placement import place
+from engine_builder.quantize.plan import edge_tensors, make_plan
+from engine_builder.quantize.steps import record_plan
+from quantrt.bundle.manifest import Change
+from quantrt.errors import InputError
+from quantrt.options import Method
+
+
+@dataclass(frozen=True)
+class Preview:
+    changes: list[Change]
+    needs_data: str | None
+
+
+def preview_build(graph: gs.Graph) -> Preview:
+    """Takes over `graph`. The changes are those of a build with data only if it needs some."""
+    log = ChangeLog()
+    model = normalize(graph, log).model
+    try:
+        plan, needs_data = make_plan(model, place(model, can_measure=False), None, Method.MINMAX), None
+    except InputError as error:
+        # Only the kinds of change are reported, so the ranges that data would give do not matter.
+        unseen = TensorStatistics()
+        statistics = {tensor.name: unseen for tensor in edge_tensors(graph).values()}
+        plan = make_plan(model, place(model, can_measure=True), statistics, Method.MINMAX)
+        needs_data = str(error).split("\n")[0]
+    record_plan(log, model, plan)
+    return Preview(log.changes, needs_data)

@@ -1,0 +1,1 @@
+"""The intermediate representation: loading, editing, running and comparing graphs, and `FloatModel`."""

@@ -1,0 +1,77 @@
+"""The record of what a build changed, with the effect of each change measured on the outputs."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import onnx_graphsurgeon as gs
+
+from engine_builder.ir.run import RunError, Runner
+from engine_builder.ir.sqnr import IDENTICAL_DB, sqnr_db
+from quantrt.bundle.manifest import Change
+from quantrt.tensors import Tensors
+
+Outputs = list[Tensors]
+
+
+class ChangeLog:
+    """With no `probes` it lists changes and measures nothing."""
+
+    def __init__(self, probes: Sequence[Tensors] = ()) -> None:
+        self.probes = probes
+        self.changes: list[Change] = []
+        self.latest: Outputs | None = None
+
+    def run(self, graph: gs.Graph) -> Outputs | None:
+        """None where the graph does not run: many sources do not until they are repaired."""
+        try:
+            return list(map(Runner(graph), self.probes)) if self.probes else None
+        except RunError:
+            return None
+
+    def step(
+        self, name: str, description: str, kind: Literal["exact", "lossy"], nodes: list[str], graph: gs.Graph
+    ) -> None:
+        """Record a rewrite of `graph`, if it touched any nodes. Later ones are measured against it."""
+        if nodes:
+            before, self.latest = self.latest, self.run(graph)
+            self._add(name, description, kind, nodes, before, self.latest)
+
+    def step_if_felt(self, name: str, description: str, nodes: list[str], graph: gs.Graph) -> None:
+        """A lossy step that is worth recording only if the outputs are seen to move."""
+        self.step(name, description, "lossy", nodes, graph)
+        if nodes and self.changes[-1].output_sqnr_db in (None, IDENTICAL_DB):
+            self.changes.pop()
+
+    def aside(
+        self,
+        name: str,
+        description: str,
+        kind: Literal["exact", "lossy"],
+        nodes: list[str],
+        variant: Callable[[], gs.Graph] | None,
+    ) -> None:
+        """Record a change whose effect is that of `variant`, a copy of the graph with only this change."""
+        if nodes:
+            self._add(
+                name,
+                description,
+                kind,
+                nodes,
+                self.latest,
+                self.run(variant()) if variant and self.probes else None,
+            )
+
+    def _add(
+        self,
+        name: str,
+        text: str,
+        kind: Literal["exact", "lossy"],
+        nodes: list[str],
+        old: Outputs | None,
+        new: Outputs | None,
+    ) -> None:
+        difference = sqnr_db(old, new) if old and new else None
+        nodes = list(dict.fromkeys(nodes))
+        self.changes.append(
+            Change(name=name, description=text, kind=kind, nodes=nodes, output_sqnr_db=difference)
+        )

@@ -1,0 +1,1 @@
+"""Converting a model in any quantization dialect to a `FloatModel`."""

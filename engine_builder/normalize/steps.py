@@ -1,0 +1,125 @@
+"""Any source model to a FloatModel: the order of the passes, and what users are told of each."""
+
+import gc
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_graphsurgeon as gs
+
+from engine_builder.checks.structure import require_complete_nodes
+from engine_builder.ir.changes import ChangeLog
+from engine_builder.ir.float_model import FloatModel
+from engine_builder.ir.fold import fold_constants, remove_identities
+from engine_builder.ir.run import loads
+from engine_builder.normalize.dialects.fake_quant import lower_fake_quant
+from engine_builder.normalize.dialects.integer import expand_integer_products
+from engine_builder.normalize.dialects.lift import lift, with_source_rounding
+from engine_builder.normalize.dialects.qoperator import expand_qoperators
+from engine_builder.normalize.dialects.reference import with_sound_kernels
+from engine_builder.normalize.dialects.repair import (
+    refuse_unreadable,
+    repair_parameters,
+    repair_scale_reductions,
+)
+from engine_builder.normalize.dialects.weights import (
+    dequantize_constants,
+    integer_constants,
+    repair_weight_scales,
+    store_as_integers,
+)
+from engine_builder.normalize.passes.affine import fold_channel_arithmetic
+from engine_builder.normalize.passes.clamps import trim_saturations
+from engine_builder.normalize.passes.layout import cancel_transposes, replace_tf_resize_mode
+from engine_builder.normalize.passes.lower_opset import lower_opset
+from engine_builder.normalize.passes.precision import widen_half_precision
+from engine_builder.normalize.passes.raise_opset import raise_opset
+from engine_builder.normalize.passes.saturation import drop_idle_saturations
+from quantrt.tensors import Tensors
+
+_EXACT: Literal["exact"] = "exact"
+_LOSSY: Literal["lossy"] = "lossy"
+
+# These leave valid ONNX at opset 13 or later, with all quantization spelled as Q and DQ.
+_RESPELLINGS = (
+    (replace_tf_resize_mode, _EXACT, "Replaced a Resize mode that TensorRT rejects"),
+    (repair_scale_reductions, _EXACT, "Moved the reductions behind per-channel scales to the right axes"),
+    (remove_identities, _EXACT, "Removed Identity and Dropout nodes"),
+    (fold_constants, _EXACT, "Folded constant subgraphs"),
+    (repair_parameters, _EXACT, "Repaired the axis, zero point or domain of Q/DQ nodes"),
+    (raise_opset, _EXACT, "Raised the opset to 13"),
+    (widen_half_precision, _EXACT, "Widened FP16 to FP32"),
+    (lower_fake_quant, _EXACT, "Rewrote FakeQuant nodes as Q/DQ"),
+    (expand_qoperators, _EXACT, "Rewrote QOperator nodes as Q/DQ"),
+    (expand_integer_products, _EXACT, "Rewrote integer convolutions and products as Q/DQ"),
+    (repair_weight_scales, _LOSSY, "Replaced weight scales that were zero or not finite"),
+)
+_REPAIRS = (repair_scale_reductions, repair_parameters, repair_weight_scales)
+
+
+@dataclass(frozen=True)
+class Normalized:
+    model: FloatModel
+    # What the result is compared with: the source, with its own rounding, repaired so that it runs.
+    reference: gs.Graph
+
+
+def normalize(
+    graph: gs.Graph, log: ChangeLog, samples: Iterable[Tensors] | None = None, *, keep_placement: bool = False
+) -> Normalized:
+    """Takes over `graph`."""
+    require_complete_nodes(graph)
+    refuse_unreadable(graph)
+    reference = _respell(graph, log)
+    gc.collect()  # Dropped tensors are in cycles, and would hold on to their weights.
+    model = _lift(graph, log)
+    if any(not grid.step and not grid.run_time for grid in model.grids.values()):
+        reference = graph.copy()  # A source with unusable scales computes nothing worth keeping.
+    log.step("lower_opset", "Lowered the opset to 17", _EXACT, lower_opset(graph), graph)
+    if not keep_placement:
+        log.step("cancel_transposes", "Removed pairs of transposes", _EXACT, cancel_transposes(model), graph)
+    trim_saturations(model, {})
+    # Unless the outputs move, this is only bookkeeping: the pairs that come back saturate as before.
+    log.step_if_felt(
+        "drop_idle_saturations",
+        "Dropped range limits that seldom act",
+        drop_idle_saturations(model, samples),
+        graph,
+    )
+    if not keep_placement:
+        description = "Folded BatchNorm and per-channel arithmetic into the weights"
+        log.step("fold_channel_arithmetic", description, _EXACT, fold_channel_arithmetic(model), graph)
+    return Normalized(model, reference)
+
+
+def _respell(graph: gs.Graph, log: ChangeLog) -> gs.Graph:
+    """Returns the reference: the source as it is, so that these passes are checked too, if it is sound."""
+    source = with_sound_kernels(graph.copy())
+    log.latest, sound = log.run(source), True
+    for rewrite, kind, description in _RESPELLINGS:
+        nodes = rewrite(graph)
+        sound = sound and not (nodes and rewrite in _REPAIRS)
+        log.step(rewrite.__name__, description, kind, nodes, with_sound_kernels(graph) if nodes else graph)
+    remove_identities(graph)
+    fold_constants(graph)
+    reference = source if sound and loads(source) else graph.copy()
+    store_as_integers(reference)
+    return reference
+
+
+def _lift(graph: gs.Graph, log: ChangeLog) -> FloatModel:
+    integers = integer_constants(graph)
+    steps = dequantize_constants(graph)
+    log.step("dequantize_constants", "Stored integer weights and biases as float", _EXACT, integers, graph)
+    model = lift(graph, steps)
+    restored = [n.name for n in graph.nodes if n.name in model.saturations and n.op == "Relu"]
+    log.aside(
+        "restore_activations",
+        "Put back the ReLUs that unsigned ranges stood in for",
+        _EXACT,
+        restored,
+        lambda: with_source_rounding(model, model.grids),
+    )
+    if model.saturations or model.grids:
+        log.latest = log.run(graph)
+    return model

@@ -1,0 +1,1 @@
+"""The order of the steps in a build and in an evaluation."""

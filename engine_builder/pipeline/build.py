@@ -1,0 +1,154 @@
+"""`quantrt build` as a function: from an ONNX file to a bundle."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine_builder.engine import EngineRecord, build_engine, choose_builder
+from engine_builder.engine.legacy.folder import parse_targets, write_target
+from engine_builder.evaluate.report.page import render_report
+from engine_builder.ir.sqnr import sqnr_db
+from engine_builder.pipeline.convert import Conversion, convert
+from engine_builder.pipeline.options import BuildOptions
+from engine_builder.pipeline.prepare import Job, prepare
+from engine_builder.pipeline.write import package_versions, write_cache, write_graphs, write_probe
+from engine_builder.quantize.caches.scales import warn_of_gaps
+from engine_builder.quantize.coverage import coverage
+from engine_builder.quantize.steps import record_plan
+from quantrt.bundle import (
+    ENGINES,
+    MANIFEST,
+    MODEL,
+    REPORT,
+    Bundle,
+    check_replaceable,
+    is_bundle,
+    staged_bundle,
+)
+from quantrt.bundle.manifest import Calibration, Manifest
+from quantrt.console import warn, working
+from quantrt.errors import InputError
+from quantrt.files import sha256_of
+from quantrt.options import Precision
+
+__all__ = ["BuildOptions", "BuildResult", "build_bundle"]
+
+_SUSPECT_DB = 15
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    bundle: Bundle
+    engine: EngineRecord | None
+
+
+def build_bundle(options: BuildOptions) -> BuildResult:
+    """A result that fails the gate is written too, with no engine, and never over a bundle that did not."""
+    _check_paths(options)
+    parse_targets(options.targets)  # A misspelled one should not wait for the calibration.
+    builder = choose_builder(options.engine)
+    job = prepare(options)
+    conversion = convert(job, options)
+    failed = conversion.accuracy.verdict == "fail"
+    out = _place_for_a_failure(options.out) if failed else options.out
+    with staged_bundle(out) as folder:
+        with working("Measuring the changes and writing the bundle"):
+            manifest = _write(folder, job, conversion, options)
+            report = render_report(manifest, conversion.solution, conversion.worst if options.probe else None)
+            (folder / REPORT).write_text(report, encoding="utf-8")
+        engine = (
+            build_engine(Bundle(folder, manifest), builder, folder / ENGINES)
+            if builder and not failed
+            else None
+        )
+    if manifest.accuracy.verdict == "unverified":
+        _warn_if_suspect(manifest)
+    return BuildResult(Bundle(out, manifest), engine)
+
+
+def _warn_if_suspect(manifest: Manifest) -> None:
+    if manifest.accuracy.advice:
+        warn(" ".join([manifest.accuracy.reason, *manifest.accuracy.advice]))
+    elif (manifest.output_sqnr_db or _SUSPECT_DB) < _SUSPECT_DB:
+        warn(
+            f"On {manifest.measured_on}, the outputs are only {manifest.output_sqnr_db:.0f} dB from the "
+            "source's. Check this bundle: give --calib with a spec or --min-sqnr, or run quantrt eval."
+        )
+
+
+def _check_paths(options: BuildOptions) -> None:
+    try:
+        check_replaceable(options.out)
+        out = options.out.resolve()
+        given = [path for path in (options.model, options.calib, options.config, options.cache) if path]
+        inside = [path for path in given if path.exists() and path.resolve().is_relative_to(out)]
+    except (OSError, RuntimeError) as error:  # A name that is too long, or a loop of links.
+        raise InputError(f"Cannot use a path: {error}. Check the paths given.") from error
+    if inside:
+        raise InputError(f"Building into '{options.out}' would delete '{inside[0]}'. Choose another --out.")
+
+
+def _place_for_a_failure(out: Path) -> Path:
+    """`out`, or beside it if that would replace a bundle which did not fail."""
+    while is_bundle(out) and not _has_failed(out):
+        out = out.resolve().with_name(f"{out.resolve().name}.failed")
+    return out
+
+
+def _has_failed(bundle: Path) -> bool:
+    try:
+        return Bundle.open(bundle).manifest.accuracy.verdict == "fail"
+    except InputError:
+        return False
+
+
+def _write_graphs(folder: Path, job: Job, conversion: Conversion, options: BuildOptions) -> list[str]:
+    """Returns the targets that were added."""
+    solution, targets, scales = conversion.solution, parse_targets(options.targets), {}
+    graph = write_graphs(folder, conversion.portable, solution.model)
+    if options.precision is Precision.INT8:
+        # Equalization changes what a tensor holds, and so the range that the source gave it.
+        grids = {} if solution.equalized else solution.model.grids
+        samples = job.calibration if options.full_cache or targets else None
+        scales = write_cache(folder, graph, solution.plan, grids, samples)
+        if options.full_cache or targets:
+            warn_of_gaps(graph, scales, solution.plan.float_layers)
+    for target in targets:
+        write_target(
+            folder, target, options.precision, (graph, conversion.portable), scales, job.log.probes[0]
+        )
+    return [target.value for target in targets]
+
+
+def _write(folder: Path, job: Job, conversion: Conversion, options: BuildOptions) -> Manifest:
+    solution, log = conversion.solution, job.log
+    plan = solution.plan if options.precision is Precision.INT8 else None
+    description = "Equalized the ranges of the input channels"
+    log.step("equalize_channels", description, "exact", list(solution.equalized), solution.model.graph)
+    record_plan(log, solution.model, solution.plan)
+    wanted, results = log.run(job.reference), log.run(conversion.portable)
+    targets = _write_graphs(folder, job, conversion, options)
+    if options.probe and results:
+        write_probe(folder, log.probes, results)
+    samples = job.calibration
+    manifest = Manifest(
+        source=job.source,
+        model_sha256=sha256_of(folder / MODEL),
+        precision=options.precision,
+        inputs=job.inputs,
+        outputs=job.outputs,
+        sample_shapes={name: values.shape for name, values in log.probes[0].items()},
+        spec=job.pipeline.spec if job.pipeline else None,
+        changes=log.changes,
+        measured_on="data" if samples else "noise",
+        output_sqnr_db=sqnr_db(wanted, results) if wanted and results else None,
+        calibration=Calibration(samples=len(samples), method=solution.method, skipped=samples.skipped)
+        if samples and plan
+        else None,
+        imported_cache=job.imported,
+        targets=targets,
+        coverage=coverage(job.work, plan),
+        accuracy=conversion.accuracy,
+        versions=package_versions(),
+    )
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+    return manifest

@@ -1,0 +1,129 @@
+"""The second half of a build: find the plan, and put its result before the gate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+import onnx_graphsurgeon as gs
+
+from engine_builder.evaluate.gate import MIN_SAMPLES, Comparison, Gate
+from engine_builder.ir.operators import WEIGHTED
+from engine_builder.ir.run import Runner
+from engine_builder.pipeline.options import BuildOptions
+from engine_builder.pipeline.prepare import Job
+from engine_builder.pipeline.verify import check_portable
+from engine_builder.quantize.plan import make_plan
+from engine_builder.quantize.portable import portable_graph
+from engine_builder.quantize.recovery.search import Settings, Solution, solve
+from quantrt.bundle.manifest import Accuracy
+from quantrt.console import track
+from quantrt.errors import InputError
+from quantrt.options import Effort, Method, Precision
+
+_BLAMED, _BLAMED_SHARE = 5, 0.02
+
+
+@dataclass(frozen=True)
+class Conversion:
+    solution: Solution
+    portable: gs.Graph
+    accuracy: Accuracy
+    worst: Sequence[Comparison] = ()
+
+
+def convert(job: Job, options: BuildOptions) -> Conversion:
+    settings = Settings(
+        method=options.method,
+        effort=options.effort,
+        recover=options.recovery,
+        keep_placement=options.keep_placement,
+        keep_float=_matching_layers(job.model.graph, options.keep_float),
+        aim_db=options.min_sqnr_db,
+    )
+    conversion = _convert(job, options, settings)
+    plan = conversion.solution.plan
+    trained = "trained" in {
+        entry.origin for table in (plan.activations, plan.weights) for entry in table.values()
+    }
+    if conversion.accuracy.verdict == "fail" and trained and options.recovery and not options.keep_placement:
+        # Only now may recovery change what the source had trained.
+        second = _convert(job, options, replace(settings, touch_trained=True))
+        return second if second.accuracy.verdict == "pass" else conversion
+    return conversion
+
+
+def _convert(job: Job, options: BuildOptions, settings: Settings) -> Conversion:
+    solution = Solution(job.model, options.method)
+    if options.precision is Precision.INT8 and job.calibration:
+        solution = solve(job.model, job.reference, job.calibration, job.pipeline, job.work, settings)
+    elif options.precision is Precision.INT8:
+        placement = settings.place(job.model, can_measure=False)
+        solution = replace(solution, plan=make_plan(job.model, placement, None, options.method))
+    portable = portable_graph(solution.model, solution.plan)
+    check_portable(portable)
+    # Samples that calibration has used can still show that --min-sqnr is missed.
+    checked = job.held_out or (job.calibration if options.gate and options.min_sqnr_db is not None else None)
+    if checked is None or options.precision is Precision.FP16:
+        return Conversion(solution, portable, Accuracy(reason=_why_unverified(job, options)))
+    gate = Gate(job.pipeline, job.limits)
+    samples = track(checked.in_full(), "Comparing with the source", len(checked))
+    accuracy = gate.compare(samples, Runner(job.reference, fast=True), Runner(portable, fast=True))
+    if accuracy.verdict == "pass" and job.held_out is None:
+        accuracy.verdict, accuracy.reason = "unverified", _why_unverified(job, options)
+    if accuracy.verdict == "fail":
+        blamed = _most_harmful(solution)
+        accuracy.blamed_layers, accuracy.advice = blamed, _advice(options, blamed)
+    return Conversion(solution, portable, accuracy, gate.worst)
+
+
+def _most_harmful(solution: Solution) -> list[str]:
+    harms = {name: solution.harms.get(name, 0) for name in solution.plan.nodes}
+    notable = [name for name, harm in harms.items() if harm > _BLAMED_SHARE * sum(harms.values())]
+    return sorted(notable or harms, key=lambda name: -harms[name])[:_BLAMED]
+
+
+def _matching_layers(graph: gs.Graph, patterns: Sequence[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for pattern in patterns:
+        # A fused source node has become several, named NAME/...
+        names = [
+            node.name
+            for node in graph.nodes
+            if pattern in (node.name, node.name.rpartition("/")[0]) or fnmatchcase(node.name, pattern)
+        ]
+        if not names:
+            layers = [node.name for node in graph.nodes if node.op in WEIGHTED]
+            raise InputError(
+                f"--keep-float '{pattern}' matches no node. It takes a name, with * and ? as wildcards. "
+                f"Layers here are named like: {', '.join(dict.fromkeys(layers[:2] + layers[-1:]))}"
+            )
+        found |= dict.fromkeys(names, "--keep-float names it")
+    return found
+
+
+def _why_unverified(job: Job, options: BuildOptions) -> str:
+    if not options.gate:
+        return "The gate was off."
+    if options.precision is Precision.FP16:
+        return "FP16 exists only in the engine. Check it on the device with quantrt eval."
+    if not job.limits:
+        return "Plain tensors are held to no limit. Give --min-sqnr, or a spec with a decoder."
+    if job.calibration is None:
+        return "There was no data to compare it with the source on. Give --calib."
+    return f"{len(job.calibration)} samples are too few to hold some out. Give at least {2 * MIN_SAMPLES}."
+
+
+def _advice(options: BuildOptions, blamed: list[str]) -> list[str]:
+    wanted = [
+        (not options.recovery, "Drop --recovery off."),
+        (options.method is not Method.AUTO, "Drop --method, so that the method is chosen by measurement."),
+        (options.keep_placement, "Drop --keep-placement, so that layers may return to float."),
+        (options.effort is not Effort.BEST, "Build with --effort best."),
+        (bool(blamed), "Leave the layers to blame in float with --keep-float NAME."),
+        (
+            True,
+            "Give more pictures, like those that the model will see, and check the spec's pre-processing.",
+        ),
+        (True, "Or build with --precision fp16."),
+    ]
+    return [text for applies, text in wanted if applies]

@@ -1,0 +1,87 @@
+"""A cache as the ranges of a float model, so that it gets Q/DQ pairs with no data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_graphsurgeon as gs
+
+from engine_builder.ir.edit import all_nodes
+from engine_builder.ir.float_model import FloatModel, Grid
+from engine_builder.ir.operators import LAYERS
+from engine_builder.pipeline.options import BuildOptions
+from engine_builder.quantize.caches.formats import read_cache
+from engine_builder.quantize.caches.scales import follow_scales
+from engine_builder.quantize.placement import place
+from engine_builder.quantize.plan import edge_tensors
+from quantrt.bundle import FLOAT_MODEL, Bundle, is_bundle
+from quantrt.bundle.manifest import ImportedCache
+from quantrt.console import count
+from quantrt.errors import InputError
+from quantrt.files import sha256_of
+from quantrt.options import Precision
+
+# TensorRT also lists the tensors of layers that its parser adds.
+_PARSER_TENSORS = ("(Unnamed Layer", "ONNXTRT_")
+
+
+@dataclass(frozen=True)
+class CacheFile:
+    path: Path
+    scales: dict[str, float]
+
+
+def open_cache(options: BuildOptions, source: gs.Graph) -> CacheFile | None:
+    """Refuses a model with ranges of its own, and a cache that was made for another model."""
+    if (path := options.cache) is None:
+        return None
+    if options.precision != Precision.INT8 or options.keep_placement:
+        flag = "--keep-placement" if options.keep_placement else f"--precision {options.precision}"
+        raise InputError(f"With {flag}, the scales of --cache would go unused. Leave out one of the two.")
+    if any("quant" in node.op.lower() or node.op.startswith("QLinear") for node in all_nodes(source)):
+        raise InputError(
+            "This model is already quantized, and its own scales would override the cache's. "
+            "Leave out --cache, or pass the float model that the cache was made for."
+        )
+    scales, names = read_cache(path).scales, set(source.tensors())
+    _check_not_rescaled(path if path.is_dir() else path.parent, options.model)
+    listed = [name for name in scales if not name.startswith(_PARSER_TENSORS)]
+    strangers = [name for name in listed if name not in names]
+    if 2 * len(strangers) >= len(listed):
+        example = f", such as '{strangers[0]}'" if strangers else ""
+        raise InputError(
+            f"'{path}' is another model's cache: this one lacks {len(strangers)} of its "
+            f"{count(len(listed), 'tensor')}{example}. Pass the ONNX file that it came from, or --calib."
+        )
+    return CacheFile(path, scales)
+
+
+def _check_not_rescaled(folder: Path, model: Path) -> None:
+    """Equalization keeps tensors' names and changes their values, so the names would match in vain."""
+    changes = Bundle.open(folder).manifest.changes if is_bundle(folder) else []
+    own = folder / FLOAT_MODEL
+    if any(change.name == "equalize_channels" for change in changes) and sha256_of(model) != sha256_of(own):
+        raise InputError(
+            f"That bundle's channels were rescaled, so its cache fits only '{own}'. Build from that."
+        )
+
+
+def import_ranges(model: FloatModel, cache: CacheFile, *, can_measure: bool) -> ImportedCache:
+    """Gives every input that the cache covers its range. Without data, each layer must be covered."""
+    scales, tensors = follow_scales(model.graph, cache.scales), edge_tensors(model.graph)
+    for edge, tensor in tensors.items():
+        if isinstance(tensor, gs.Variable) and (scale := scales.get(tensor.name)):
+            # Inherited, since the source had no pair here that the build could be said to drop.
+            model.grids[edge] = Grid(-127 * scale, 127 * scale, scale, tensor.name, inherited=True)
+    placement = place(model, can_measure=True)
+    layers = {node.name for node in model.graph.nodes if node.op in LAYERS}
+    wanted = dict.fromkeys(tensors[edge].name for edge in placement.activations if edge.node in layers)
+    missing = [name for name in wanted if name not in scales]
+    if missing and not can_measure:
+        raise InputError(
+            f"'{cache.path}' covers {len(wanted) - len(missing)} of the {len(wanted)} tensors that layers "
+            f"read, and has no scale for '{missing[0]}'. Scales are never invented.\n"
+            "Add --calib with typical inputs to measure the rest, or pass a cache made from this very file."
+        )
+    return ImportedCache(
+        path=str(cache.path), tensors=len(cache.scales), layer_inputs=len(wanted), missing=missing
+    )

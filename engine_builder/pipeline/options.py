@@ -1,0 +1,32 @@
+"""The flags of `quantrt build`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine_builder.data.samples import MAX_SAMPLES
+from quantrt.options import Effort, EngineChoice, Method, Precision
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions:
+    model: Path
+    out: Path
+    calib: Path | None = None
+    cache: Path | None = None
+    full_cache: bool = False
+    targets: Sequence[str] = ()
+    preset: str | None = None
+    config: Path | None = None
+    precision: Precision = Precision.INT8
+    engine: EngineChoice = EngineChoice.AUTO
+    method: Method = Method.AUTO
+    effort: Effort = Effort.DEFAULT
+    recovery: bool = True
+    max_samples: int = MAX_SAMPLES
+    keep_placement: bool = False
+    keep_float: Sequence[str] = ()
+    gate: bool = True
+    thresholds: Sequence[str] = ()
+    min_sqnr_db: float | None = None
+    probe: bool = True

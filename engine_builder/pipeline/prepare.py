@@ -1,0 +1,115 @@
+"""The first half of a build: read and check all that the user gave, and normalize the model."""
+
+import os
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from engine_builder.checks.dialect import name_dialects
+from engine_builder.data.samples import Samples, open_samples
+from engine_builder.evaluate.gate import gate_limits
+from engine_builder.ir.changes import ChangeLog
+from engine_builder.ir.export import tensor_spec
+from engine_builder.ir.float_model import FloatModel
+from engine_builder.ir.run import noise_feeds
+from engine_builder.normalize.dialects.codes import output_coding
+from engine_builder.normalize.steps import normalize
+from engine_builder.pipeline.imported_cache import import_ranges, open_cache
+from engine_builder.pipeline.options import BuildOptions
+from engine_builder.pipeline.verify import blaming_an_invalid_source, check_runs
+from engine_builder.quantize.coverage import multiply_adds
+from engine_builder.specs.find import open_with_spec, proposing
+from engine_builder.specs.fit import fit_labels, fit_spec
+from quantrt.bundle.manifest import ImportedCache, Source
+from quantrt.console import working
+from quantrt.errors import InputError
+from quantrt.files import sha256_of
+from quantrt.options import Effort
+from quantrt.spec.pipeline import Pipeline
+from quantrt.tensors import Tensors, TensorSpec
+
+_PROBES = 2
+_FAST_SAMPLES = 24
+_SATURATION_SAMPLES = 8
+_HELD_OUT_SHARE, _MAX_HELD_OUT, _MIN_TO_SPLIT = 0.25, 128, 16
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    model: FloatModel
+    reference: gs.Graph
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    pipeline: Pipeline | None
+    limits: dict[str, float]
+    calibration: Samples | None
+    held_out: Samples | None  # For the gate alone.
+    log: ChangeLog
+    work: dict[str, int]  # Each layer's multiply-adds.
+    imported: ImportedCache | None = None
+
+
+def prepare(options: BuildOptions) -> Job:
+    graph, draft = open_with_spec(options.model, options.config, options.preset, options.calib)
+    limits = gate_limits(draft.spec.task if draft else None, options.thresholds, options.min_sqnr_db)
+    path = options.model.resolve()
+    source = Source(
+        path=os.fsencode(path).decode(errors="replace"), sha256=sha256_of(path), dialects=name_dialects(graph)
+    )
+    inputs = [tensor_spec(tensor) for tensor in graph.inputs]
+    pipeline = fit_spec(draft, graph) if draft else None
+    cache = open_cache(options, graph)
+    samples = open_samples(options.calib, inputs, pipeline, options.max_samples) if options.calib else None
+    if options.min_sqnr_db is not None and options.gate and samples is None:
+        raise InputError("--min-sqnr needs inputs to measure on. Pass --calib.")
+    held_out = None
+    if samples and limits and options.gate and len(samples) >= _MIN_TO_SPLIT:
+        count = np.clip(len(samples) * _HELD_OUT_SHARE, _MIN_TO_SPLIT // 2, _MAX_HELD_OUT)
+        samples, held_out = samples.split(int(count))
+    if samples and options.effort is Effort.FAST:
+        samples = samples.spread(_FAST_SAMPLES)
+    log = ChangeLog(_probes(graph, pipeline, samples))
+    with working("Normalizing"), blaming_an_invalid_source(options.model, log.probes[0]):
+        few = samples.spread(_SATURATION_SAMPLES) if samples else None
+        normalized = normalize(graph, log, few, keep_placement=options.keep_placement)
+        model, outputs = normalized.model, output_specs(normalized.model)
+        results = check_runs(model.graph, log.probes[0], required=bool(samples or pipeline))
+        work = multiply_adds(model.graph, log.probes[0])
+    if draft and pipeline and results:
+        with proposing(model.graph):
+            pipeline = fit_labels(draft, replace(pipeline, outputs=outputs), results)
+    imported = import_ranges(model, cache, can_measure=bool(samples)) if cache else None
+    return Job(
+        source,
+        model,
+        normalized.reference,
+        inputs,
+        outputs,
+        pipeline,
+        limits,
+        samples,
+        held_out,
+        log,
+        work,
+        imported,
+    )
+
+
+def output_specs(model: FloatModel) -> list[TensorSpec]:
+    specs = []
+    for output in model.graph.outputs:
+        scale, zero_point = output_coding(output) or (None, 0)
+        specs.append(tensor_spec(output).model_copy(update={"scale": scale, "zero_point": zero_point}))
+    return specs
+
+
+def _probes(graph: gs.Graph, pipeline: Pipeline | None, samples: Samples | None) -> list[Tensors]:
+    """The inputs on which each change is measured."""
+    if samples:
+        return list(samples.spread(_PROBES))
+    if pipeline is None:
+        return [noise_feeds(graph)]
+    noise = np.random.default_rng(0).integers(0, 256, (*pipeline.spec.preprocess.size_hw, 3), np.uint8)
+    return [pipeline.prepare(noise)[0]]

@@ -1,0 +1,1 @@
+"""Finding a model's spec, and checking it against the model."""

@@ -1,0 +1,50 @@
+"""Checking a spec against the model that it is meant for."""
+
+from dataclasses import replace
+
+import onnx_graphsurgeon as gs
+
+from engine_builder.ir.export import tensor_spec
+from quantrt.console import warn
+from quantrt.errors import InputError
+from quantrt.spec.file import SpecDraft
+from quantrt.spec.pipeline import Pipeline
+from quantrt.tensors import Tensors
+from quantrt.vision.decoders.decoded import Final
+
+
+def fit_spec(draft: SpecDraft, graph: gs.Graph) -> Pipeline:
+    """The draft with the model's picture size and layout filled in."""
+    inputs = [tensor_spec(tensor) for tensor in graph.inputs]
+    if len(inputs) != 1:
+        raise InputError(
+            f"A spec describes one picture input, but the model takes {', '.join(map(str, inputs))}. "
+            "Build it from arrays in an .npz file, with no spec."
+        )
+    preprocess = draft.spec.preprocess.fitted_to(inputs[0], draft.usual_size_hw)
+    decoder = draft.spec.decoder
+    if isinstance(decoder, Final):
+        decoder = decoder.knowing([tensor.name for tensor in graph.outputs])
+    spec = draft.spec.model_copy(update={"preprocess": preprocess, "decoder": decoder})
+    return Pipeline(spec, inputs[0], [tensor_spec(tensor) for tensor in graph.outputs])
+
+
+def fit_labels(draft: SpecDraft, pipeline: Pipeline, outputs: Tensors) -> Pipeline:
+    """Refuse a decoder or labels that do not fit real `outputs`, and settle which labels apply."""
+    spec = pipeline.spec
+    if spec.decoder is None:
+        return pipeline
+    classes = spec.decoder.count_classes(pipeline.real_outputs(outputs), spec.preprocess.size_hw)
+    if spec.labels and classes not in (None, len(spec.labels)):
+        raise InputError(
+            f"The spec lists {len(spec.labels)} labels, but the model has {classes} classes. Fix the labels."
+        )
+    if spec.labels or not draft.usual_labels:
+        return pipeline
+    if classes not in (None, len(draft.usual_labels)):
+        warn(
+            f"The model has {classes} classes, not the preset's {len(draft.usual_labels)}: "
+            "set labels in a spec to name them."
+        )
+        return pipeline
+    return replace(pipeline, spec=spec.model_copy(update={"labels": draft.usual_labels}))

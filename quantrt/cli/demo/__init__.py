@@ -1,0 +1,1 @@
+"""`quantrt demo`: build and serve the sample models, and send each an image."""

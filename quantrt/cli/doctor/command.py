@@ -1,0 +1,31 @@
+"""`quantrt doctor`."""
+
+from typing import Annotated
+
+from typer import Exit, Option
+
+from quantrt.cli.flags import JsonFlag
+from quantrt.console import say, say_json
+from quantrt.errors import MachineError
+
+
+def doctor(
+    run_self_test: Annotated[
+        bool, Option("--self-test", help="Also build, run and compare engines of the two sample models.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show what this machine has, and each fault with its fix."""
+    from quantrt.cli.doctor.software import examine
+
+    report = examine()
+    if run_self_test:
+        from quantrt.cli.doctor.self_test import self_test
+
+        self_test(report)
+    if as_json:
+        say_json(report.model_dump())
+    else:
+        say(str(report))
+    if any(fault.blocking for fault in report.faults):
+        raise Exit(MachineError.exit_status)

@@ -1,0 +1,42 @@
+"""What the checks report."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from quantrt.runtime.tensorrt import machine
+
+
+class Fault(BaseModel):
+    problem: str
+    fix: str
+    # False for what only costs speed or matters only to containers.
+    blocking: bool = True
+
+
+class Report(BaseModel):
+    facts: dict[str, str] = {}
+    faults: list[Fault] = []
+
+    def fault(self, problem: str, fix: str, *, blocking: bool = True) -> None:
+        self.faults.append(Fault(problem=problem, fix=fix, blocking=blocking))
+
+    def __str__(self) -> str:
+        width = max(map(len, self.facts))
+        lines = [f"{name:<{width}}  {value}" for name, value in self.facts.items()]
+        for one in self.faults:
+            fix = one.fix.replace("\n", "\n  ")
+            lines += ["", f"{'Fault' if one.blocking else 'Note'}: {one.problem}", f"  {fix}"]
+        return "\n".join(lines if self.faults else [*lines, "", "No faults found."])
+
+
+def system_path(name: str) -> Path:
+    return machine.ROOT / name.lstrip("/")
+
+
+def system_text(name: str) -> str:
+    """Empty if it is missing or may not be read."""
+    try:
+        return system_path(name).read_text(errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,100 @@
+"""The GPU, its driver, TensorRT and the CUDA binding."""
+
+import importlib.metadata
+import platform
+
+from quantrt import __version__
+from quantrt.cli.doctor.containers import check_containers
+from quantrt.cli.doctor.findings import Report
+from quantrt.cli.doctor.jetson import check_jetson
+from quantrt.errors import MachineError
+from quantrt.runtime.tensorrt.cuda import find_binding
+from quantrt.runtime.tensorrt.engines import MODULES, TITLES, Flavour
+from quantrt.runtime.tensorrt.machine import Hardware, ask, find_hardware, free_host_bytes, is_installed
+
+_LOW_MEMORY_BYTES = 2 << 30
+
+
+def examine() -> Report:
+    report, hardware = Report(), find_hardware()
+    report.facts["quantrt"] = (
+        f"{__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    )
+    report.facts["ONNX Runtime"] = (
+        importlib.metadata.version("onnxruntime") if _has("onnxruntime") else "unknown"
+    )
+    is_jetson = hardware is not None and hardware.is_jetson
+    if is_jetson:
+        check_jetson(report)
+    if hardware is None:
+        report.facts["GPU"] = (
+            "none found: models run on the CPU (a container needs --gpus all or --runtime nvidia)"
+        )
+    else:
+        _check_driver(report, hardware)
+    usable = [flavour for flavour in MODULES if _check_tensorrt(report, flavour, hardware)]
+    if hardware is not None:
+        _check_binding(report, hardware)
+        if not is_installed("tensorrt") and (is_jetson or not usable):
+            report.fault("TensorRT is not installed for this Python.", hardware.fix)
+    check_containers(report, is_jetson)
+    _check_memory(report, is_jetson)
+    return report
+
+
+def _has(distribution: str) -> bool:
+    return any(importlib.metadata.distributions(name=distribution))
+
+
+def _check_driver(report: Report, hardware: Hardware) -> None:
+    answer = ask()
+    report.facts["GPU"] = str(answer.gpu or "cannot be reached")
+    if answer.cuda:
+        report.facts["CUDA driver"] = answer.cuda
+    if answer.gpu_fault:
+        fix = "Add this user to the 'video' and 'render' groups. A container needs --runtime nvidia."
+        fix = (
+            fix
+            if hardware.is_jetson
+            else "Check nvidia-smi, and reboot after a driver upgrade. A container needs --gpus all."
+        )
+        report.fault(f"{hardware}, but {answer.gpu_fault}.", fix)
+
+
+def _check_tensorrt(report: Report, flavour: Flavour, hardware: Hardware | None) -> bool:
+    title = TITLES[flavour]
+    if not is_installed(flavour):
+        report.facts[title] = "not installed"
+        return False
+    answer = ask(MODULES[flavour])
+    report.facts[title] = answer.version or "broken"
+    if answer.library_fault:
+        fix = hardware.fix if hardware and flavour == "tensorrt" else f"Install {title} again, or remove it."
+        report.fault(f"{title} cannot be used: {answer.library_fault}.", fix, blocking=hardware is not None)
+    elif answer.version.startswith("10.3.") and hardware and hardware.is_jetson:
+        report.fault(
+            "TensorRT 10.3's own calibrator is reported to fail on some models.",
+            "Leave out --calibrator: a bundle's scales are measured on the CPU.",
+            blocking=False,
+        )
+    return not answer.library_fault
+
+
+def _check_binding(report: Report, hardware: Hardware) -> None:
+    try:
+        report.facts["CUDA binding"] = getattr(find_binding(), "binding", "")
+    except MachineError as error:
+        report.facts["CUDA binding"] = "none"
+        report.fault(f"Engines cannot run: {error}.", hardware.fix)
+
+
+def _check_memory(report: Report, is_jetson: bool) -> None:
+    if (free := free_host_bytes()) is None:
+        return
+    report.facts["Free memory"] = f"{free / (1 << 30):.1f} GiB"
+    if is_jetson and free < _LOW_MEMORY_BYTES:
+        report.fault(
+            "An engine build may be killed for lack of memory, which the GPU shares.",
+            "Stop the desktop (sudo systemctl isolate multi-user.target), or add swap.",
+            blocking=False,
+        )

@@ -1,0 +1,61 @@
+"""A bundle on TensorRT: an engine for pictures, and one for the tensors of `model.onnx` once it is wanted."""
+
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+from quantrt.bundle import Bundle
+from quantrt.errors import InputError
+from quantrt.options import Form, Precision
+from quantrt.runtime.select import open_engine
+from quantrt.runtime.tensorrt.backend import BundleBackend
+from quantrt.spec.pipeline import Pipeline
+from quantrt.tensors import Array, Tensors, check_feeds
+
+
+class PictureBackend:
+    name = "tensorrt"
+
+    def __init__(self, bundle: Bundle, engine_dir: Path | None, precision: Precision | None = None) -> None:
+        spec = bundle.manifest.spec
+        assert spec is not None
+        self._bundle, self._engine_dir, self._precision = bundle, engine_dir, precision
+        self.pictures = open_engine(bundle, Form.PICTURES, engine_dir, precision)
+        self.description = self.pictures.description
+        if self.pictures.record.takes_pixels:
+            order = "GRAY" if spec.preprocess.channel_order == "GRAY" else "RGB"
+            pixels = spec.preprocess.model_copy(update={"layout": "NHWC", "channel_order": order})
+            spec = spec.model_copy(update={"preprocess": pixels})
+        self.pipeline = Pipeline(spec, self.pictures.inputs[0], self.pictures.outputs)
+        self._tensors: BundleBackend | None = None
+        self._opening, self._closed = threading.Lock(), False
+
+    @property
+    def healthy(self) -> bool:
+        return self.pictures.healthy
+
+    def run(self, feeds: Mapping[str, Array]) -> Tensors:
+        check_feeds(self._bundle.manifest.inputs, feeds)  # A wrong request must not start a build.
+        with self._opening:
+            if self._tensors is None and not self._closed:
+                self._tensors = open_engine(self._bundle, Form.TENSORS, self._engine_dir, self._precision)
+            if self._closed or self._tensors is None:
+                self.close()
+                raise InputError("This model has been closed. Load it again.")
+        return self._tensors.run(feeds)
+
+    def close(self) -> None:
+        # Without the lock, which a build holds for minutes: `run` closes what it has opened too late.
+        self._closed = True
+        self.pictures.close()
+        if self._tensors is not None:
+            self._tensors.close()
+
+
+def open_on_gpu(
+    bundle: Bundle, engine_dir: Path | None, precision: Precision | None = None
+) -> PictureBackend | BundleBackend:
+    spec = bundle.manifest.spec
+    if spec is not None and spec.task is not None:
+        return PictureBackend(bundle, engine_dir, precision)
+    return open_engine(bundle, Form.TENSORS, engine_dir, precision)

@@ -1,0 +1,123 @@
+"""TensorRT's logger. A call that fails returns only None or False; the reason is logged."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantrt.console import warn
+from quantrt.errors import InputError, MachineError
+from quantrt.runtime.tensorrt.options import ShapeRange
+from quantrt.tensors import FREE, TensorSpec
+
+_state = threading.local()
+_listeners: list[Callable[[str, str], None]] = []
+
+
+def listen(listener: Callable[[str, str], None]) -> None:
+    """Pass every severity and message to `listener`, which then shows the warnings itself."""
+    _listeners.append(listener)
+
+
+@functools.cache
+def logger_for(trt: Any) -> Any:
+    """One for the process: TensorRT keeps the first logger that it is given and ignores later ones."""
+
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def log(self, severity: Any, message: str) -> None:
+            for listener in _listeners:
+                listener(severity.name, message)
+            if severity.name == "WARNING" and not _listeners:
+                warn(f"TensorRT: {message}")
+            elif severity.name.endswith("ERROR") and not getattr(_state, "error", None):
+                _state.error = message
+
+    return Logger()
+
+
+def take_first_error() -> str:
+    """The first error that TensorRT logged on this thread since the last call."""
+    error, _state.error = getattr(_state, "error", None), None
+    return error or "it logged no reason"
+
+
+# `trt.nptype` fails on 8.5 with NumPy 1.24 and later.
+_DTYPES = {"FLOAT": "float32", "HALF": "float16", "BOOL": "bool"} | {
+    name: name.lower() for name in ("INT8", "UINT8", "INT32", "INT64")
+}
+REMOVE_IT = "Export the model without it."
+
+
+@dataclass(frozen=True)
+class PlanFile:
+    path: Path
+    offset: int = 0  # Past a prefix that another tool wrote.
+    plugins: Sequence[str] = ()
+    dla_core: int | None = None
+    fix: str = "If the GPU has free memory, delete that file, and the engine will be built again."
+
+
+def load_plugins(paths: Sequence[str]) -> None:
+    """A plugin library registers its operators when it is loaded."""
+    for path in paths:
+        try:
+            ctypes.CDLL(path)
+        except OSError as error:
+            raise InputError(
+                f"Cannot load the plugin library '{path}': {error}. Build it for this machine's TensorRT."
+            ) from error
+
+
+class LoadedPlan:
+    """Make and close it with a CUDA context pushed. Execution contexts on several threads may share it."""
+
+    def __init__(self, trt: Any, file: PlanFile) -> None:
+        self.trt, self.file = trt, file
+        logger = logger_for(trt)
+        load_plugins(file.plugins)
+        trt.init_libnvinfer_plugins(logger, "")
+        self._runtime = trt.Runtime(logger)
+        if file.dla_core is not None:
+            self._runtime.DLA_core = file.dla_core
+        take_first_error()
+        self.engine = self._runtime.deserialize_cuda_engine(memoryview(file.path.read_bytes())[file.offset :])
+        if self.engine is None:
+            raise MachineError(f"TensorRT cannot load '{file.path}': {take_first_error()}\n{file.fix}")
+        names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
+        is_input = {name: self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT for name in names}
+        self.inputs = [self._spec(name) for name in names if is_input[name]]
+        self.outputs = [self._spec(name) for name in names if not is_input[name]]
+        self.profile = {spec.name: self._shape_range(spec) for spec in self.inputs}
+
+    @property
+    def shareable(self) -> bool:
+        """Before 10, which dropped bindings, two contexts cannot use one optimization profile."""
+        dynamic = any(FREE in spec.shape for spec in self.inputs)
+        return not (dynamic and hasattr(self.trt.ICudaEngine, "num_bindings"))
+
+    def _spec(self, name: str) -> TensorSpec:
+        kind = self.engine.get_tensor_dtype(name).name
+        if kind not in _DTYPES:
+            raise MachineError(f"The tensor '{name}' is {kind}, which NumPy lacks. {REMOVE_IT}")
+        if self.engine.get_tensor_location(name) != self.trt.TensorLocation.DEVICE:
+            raise MachineError(f"The tensor '{name}' holds a shape and not data. {REMOVE_IT}")
+        if (layout := self.engine.get_tensor_format(name).name) != "LINEAR":
+            raise MachineError(
+                f"The tensor '{name}' has the vectorized format {layout}. "
+                "Build the engine with linear inputs and outputs, which is the default."
+            )
+        return TensorSpec(name=name, dtype=_DTYPES[kind], shape=tuple(self.engine.get_tensor_shape(name)))
+
+    def _shape_range(self, spec: TensorSpec) -> ShapeRange:
+        if FREE not in spec.shape:
+            return ShapeRange(min=spec.shape, opt=spec.shape, max=spec.shape)
+        low, usual, high = map(tuple, self.engine.get_tensor_profile_shape(spec.name, 0))
+        return ShapeRange(min=low, opt=usual, max=high)
+
+    def close(self) -> None:
+        # TensorRT frees an object with its last reference, and the engine needs the runtime.
+        self.engine = None
+        self._runtime = None

@@ -1,0 +1,151 @@
+"""Specs as people write them: a TOML file over a preset, with labels in a list, a file or a named set."""
+
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from quantrt.console import advice, note
+from quantrt.errors import InputError
+from quantrt.files import read_text
+from quantrt.spec import Spec
+from quantrt.spec.labels import read_labels
+from quantrt.vision.decoders import decoder_class
+from quantrt.vision.preprocess import Preprocess
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_PRESETS = Path(__file__).parent / "presets"
+
+Table = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class SpecDraft:
+    """A spec that has not met its model yet.
+
+    A preset's labels and picture size are only its family's usual ones, so they yield to the model.
+    """
+
+    spec: Spec
+    usual_labels: list[str]
+    usual_size_hw: tuple[int, int] | None
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.toml"))
+
+
+def spec_beside(model: Path) -> Path:
+    """Where `quantrt export` writes a model's spec, and `quantrt build` looks for it."""
+    return model.with_suffix(".spec.toml")
+
+
+def given_spec(model: Path, config: Path | None, preset: str | None) -> SpecDraft | None:
+    if config or preset:
+        return read_spec(config, preset)
+    if not model.name or not (beside := spec_beside(model)).is_file():
+        return None
+    note(f"Using the spec '{beside}'.")
+    return read_spec(beside)
+
+
+def read_spec(config: Path | None = None, preset: str | None = None, *, where: str = "") -> SpecDraft:
+    own = _read_toml(config) if config else {}
+    where = where or (f"the spec '{config}'" if config else f"the preset '{preset}'")
+    if config and not own and not preset:
+        raise InputError(f"The spec '{config}' is empty. Name a preset in it, or see docs/specs.md.")
+    named = own.pop("preset", None)
+    if preset and named is not None and preset != named:
+        raise InputError(f"--preset is '{preset}', but {where} says '{named}'. Drop one of them.")
+    base = _read_preset(preset or named) if preset or named is not None else {}
+    usual_labels = _read_labels(base.pop("labels", []), _PRESETS)
+    usual_size = base.pop("size", None)
+    fields = _merge(base, own)
+    if config:
+        fields["labels"] = _read_labels(fields.get("labels", []), config.parent)
+    _check_keys(fields, where)
+    try:
+        spec = Spec.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        problem = first["msg"].removeprefix("Value error, ")
+        found = "" if isinstance(first["input"], dict) else f" (found {repr(first['input'])[:80]})"
+        raise InputError(f"In {where}, '{key}' is wrong: {problem}{found}. See docs/specs.md.") from error
+    return SpecDraft(spec, usual_labels, tuple(usual_size) if usual_size else None)
+
+
+def _read_toml(path: Path) -> Table:
+    text = read_text(path, "spec")
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        # Shown escaped, because a pasted no-break space or curly quote looks right.
+        place = re.search(r"at line (\d+)", str(error))
+        line = " in " + ascii(text.split("\n")[int(place[1]) - 1][:80]) if place else ""
+        raise InputError(f"The spec '{path}' is not valid TOML: {error}{line}. See docs/specs.md.") from error
+
+
+def _read_preset(name: object) -> Table:
+    if name not in preset_names():
+        raise InputError(f"There is no preset '{name}'.{advice(str(name), preset_names())}")
+    return _read_toml(_PRESETS / f"{name}.toml")
+
+
+def _merge(base: Table, own: Table) -> Table:
+    merged = {**base, **own}
+    for key, table in own.items():
+        inherited = base.get(key)
+        # Another decoder type has other keys, so it inherits none.
+        if isinstance(table, dict) and inherited and table.get("type") in (None, inherited.get("type")):
+            merged[key] = {**inherited, **table}
+    return merged
+
+
+def _read_labels(value: Any, folder: Path) -> Any:
+    return read_labels(value, folder) if isinstance(value, str) else value
+
+
+def _check_keys(fields: Table, where: str) -> None:
+    for title in ("preprocess", "decoder"):
+        if not isinstance(fields.get(title, {}), dict):
+            raise InputError(f"In {where}, '{title}' is wrong: write it as a table, [{title}].")
+    models: dict[str, type[BaseModel]] = {"": Spec, "preprocess": Preprocess}
+    if (decoder := fields.get("decoder")) is not None:
+        try:
+            models["decoder"] = decoder_class(decoder.get("type"))
+        except ValueError as error:
+            # A missing type may come from a misspelled 'preset', which is the better thing to report.
+            if "type" in decoder or set(fields) <= set(Spec.model_fields):
+                raise InputError(f"In {where}, {error}.") from error
+    known = {title: list(model.model_fields) for title, model in models.items()}
+    known[""].append("preset")
+    for title, model in models.items():
+        table = fields.get(title, {}) if title else fields
+        for key, value in table.items():
+            name = f"{title}.{key}".lstrip(".")
+            if key not in known[title]:
+                raise InputError(f"In {where}, the key '{name}' is unknown.{_key_advice(key, title, known)}")
+            # Validation would read true as the number 1.
+            if _holds_boolean(value) and model.model_fields[key].annotation is not bool:
+                raise InputError(f"In {where}, '{name}' is wrong: it cannot be true or false.")
+
+
+def _holds_boolean(value: object) -> bool:
+    return any(map(_holds_boolean, value)) if isinstance(value, list) else isinstance(value, bool)
+
+
+def _key_advice(key: str, title: str, known: dict[str, list[str]]) -> str:
+    if key.lower().endswith(("size", "imgsz", "shape")) and key != "resize":
+        return " Set height and width under [preprocess]."
+    home = next((other for other, keys in known.items() if key in keys), None)
+    if home is None:
+        return advice(key, known[title])
+    return f" It belongs {f'under [{home}]' if home else 'at the top, before any [table]'}."

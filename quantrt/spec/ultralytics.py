@@ -1,0 +1,67 @@
+"""What Ultralytics' exporters say about a model. Any key may be missing or malformed."""
+
+import ast
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from quantrt.spec import Spec
+from quantrt.spec.file import SpecDraft, read_spec
+from quantrt.spec.labels import labels_from
+
+_MAX_VALUE_LENGTH = 1 << 20
+
+
+def drafts_from_metadata(metadata: Mapping[str, Any]) -> dict[str, SpecDraft]:
+    """The presets that the metadata allows, with its labels and size. Values are literals or their text."""
+    values = {key: _literal(value) for key, value in metadata.items()}
+    drafts = {}
+    for name in _presets(values):
+        draft = read_spec(preset=name)
+        preprocess = draft.spec.preprocess
+        if values.get("channels") == 1:
+            preprocess = preprocess.model_copy(update={"channel_order": "GRAY"})
+        spec = Spec(labels=metadata_labels(values), preprocess=preprocess, decoder=draft.spec.decoder)
+        drafts[name] = replace(draft, spec=spec, usual_size_hw=_size_hw(values) or draft.usual_size_hw)
+    return drafts
+
+
+def metadata_labels(metadata: Mapping[str, Any]) -> list[str]:
+    try:
+        return Spec(labels=labels_from(_literal(metadata.get("names")))).labels
+    except ValueError:
+        return []
+
+
+def _literal(value: Any) -> Any:
+    if not isinstance(value, str) or len(value) > _MAX_VALUE_LENGTH:
+        return value
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.literal_eval(value)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return value
+
+
+def _presets(values: Mapping[str, Any]) -> list[str]:
+    if "task" not in values:  # YOLOv5 writes only these two.
+        return ["yolov5", "yolov5-seg"] if {"stride", "names"} <= values.keys() else []
+    options = values.get("args")
+    final = values.get("end2end") is True or (isinstance(options, dict) and options.get("nms") is True)
+    if values["task"] == "detect":
+        if values.get("head") == "RTDETRDecoder":
+            return ["rt-detr-ultralytics"]
+        return ["yolo-end2end"] if final else ["yolov8"]
+    if values["task"] == "segment":
+        return ["yolo-end2end-seg" if final else "yolov8-seg"]
+    return {"classify": ["yolo-cls"], "semantic": ["yolo-semantic"]}.get(str(values["task"]), [])
+
+
+def _size_hw(values: Mapping[str, Any]) -> tuple[int, int] | None:
+    size = values.get("imgsz")
+    sides: Any = size if isinstance(size, list | tuple) else [size, size]
+    if len(sides) == 2 and all(type(side) is int and 0 < side <= 16384 for side in sides):
+        return sides[0], sides[1]
+    return None

@@ -1,0 +1,108 @@
+"""Small models of Transformers, saved as folders, and our decoding against the library's own."""
+
+import json
+
+import numpy as np
+import pytest
+
+from engine_builder.export import export_model
+from quantrt.errors import InputError
+from quantrt.runtime.cpu import cpu_session
+from quantrt.spec.file import read_spec
+from quantrt.vision.preprocess import preprocess
+from tests.engine_builder.export.pytorch import needs
+
+torch, transformers = needs("torch"), needs("transformers")
+LABELS = {"id2label": {0: "cat", 1: 'a "dog"', 2: "œuf"}}
+RESNET = {"embedding_size": 8, "hidden_sizes": [8, 8, 16, 16], "depths": [1, 1, 1, 1]}
+SIZE = {"size": {"height": 64, "width": 96}}
+SMALL = {
+    "d_model": 32,
+    "encoder_layers": 1,
+    "decoder_layers": 1,
+    "encoder_ffn_dim": 32,
+    "decoder_ffn_dim": 32,
+    "num_queries": 20,
+}
+
+
+def detr():
+    backbone = transformers.ResNetConfig(**RESNET, out_features=["stage4"])
+    config = transformers.DetrConfig(backbone_config=backbone, init_std=0.2, **SMALL, **LABELS)
+    return transformers.DetrForObjectDetection(config), transformers.DetrImageProcessor(**SIZE)
+
+
+def rt_detr():
+    backbone = transformers.RTDetrResNetConfig(**RESNET, out_indices=[2, 3, 4])
+    widths = {"encoder_in_channels": [8, 16, 16], "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
+    config = transformers.RTDetrConfig(
+        backbone_config=backbone, initializer_range=0.1, **widths, **SMALL, **LABELS
+    )
+    return transformers.RTDetrForObjectDetection(config), transformers.RTDetrImageProcessor(**SIZE)
+
+
+def segformer():
+    config = transformers.SegformerConfig(
+        hidden_sizes=[8, 8, 10, 16], depths=[1] * 4, decoder_hidden_size=8, initializer_range=0.3, **LABELS
+    )
+    return transformers.SegformerForSemanticSegmentation(config), transformers.SegformerImageProcessor(**SIZE)
+
+
+def both_sides(make, folder):
+    torch.manual_seed(0)
+    model, processor = make()
+    model.save_pretrained(folder / "model")
+    processor.save_pretrained(folder / "model")
+    exported = export_model(folder / "model", folder / "m.onnx")
+    spec, rgb = (
+        read_spec(exported.spec).spec,
+        np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8),
+    )
+    assert spec.labels == list(LABELS["id2label"].values())
+    pixels, framing = preprocess(rgb, spec.preprocess.fitted_to(exported.inputs[0], None), "float32")
+    with torch.no_grad():
+        theirs = model.eval()(**processor(images=rgb, return_tensors="pt"))
+    return (
+        spec.decoder,
+        cpu_session(exported.model).run(None, {"pixel_values": pixels}),
+        framing,
+        processor,
+        theirs,
+    )
+
+
+@pytest.mark.parametrize("make", [detr, rt_detr])
+def test_a_detector_finds_what_transformers_finds(make, tmp_path):
+    decoder, outputs, framing, processor, theirs = both_sides(make, tmp_path)
+    (wanted,) = processor.post_process_object_detection(theirs, threshold=0.01, target_sizes=[(270, 500)])
+
+    found = decoder.model_copy(update={"score_threshold": 0.01}).decode(outputs, framing.for_size((270, 500)))
+
+    assert len(found) == len(wanted["scores"]) == 20
+    np.testing.assert_allclose(found.scores, np.sort(wanted["scores"].numpy())[::-1], atol=1e-4)
+    for box, label in zip(
+        wanted["boxes"].numpy().clip(0, [500, 270] * 2), wanted["labels"].tolist(), strict=True
+    ):
+        assert np.abs(found.boxes_xyxy[found.class_ids == label] - box).max(axis=1).min() < 0.05
+
+
+def test_logits_at_a_quarter_size_give_the_labels_of_transformers(tmp_path):
+    decoder, outputs, framing, processor, theirs = both_sides(segformer, tmp_path)
+    (wanted,) = processor.post_process_semantic_segmentation(theirs, [(64, 96)])
+    assert outputs[0].shape == (1, 3, 16, 24) and len(wanted.unique()) > 1
+    assert np.mean(decoder.decode(outputs, framing).label_map == wanted.numpy()) > 0.999
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "own code are not run"),
+        ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel, which is no classifier"),
+    ],
+)
+def test_a_model_with_its_own_code_or_another_task_is_refused(config, message, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(InputError, match=message):
+        export_model(tmp_path, tmp_path / "m.onnx")
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,145 @@
+"""Each step on a network with the fault that it is meant for."""
+
+import numpy as np
+import pytest
+
+from engine_builder.ir.operators import input_channel_axis
+from engine_builder.quantize.calibration.statistics import collect_statistics
+from engine_builder.quantize.placement import place
+from engine_builder.quantize.plan import Plan, make_plan
+from engine_builder.quantize.portable import portable_graph
+from engine_builder.quantize.recovery.bias import bias_offsets
+from engine_builder.quantize.recovery.equalize import equalize, find_equalizations
+from engine_builder.quantize.recovery.fallback import choose_float_layers, measure_harms
+from engine_builder.quantize.recovery.rounding import learn_rounding
+from quantrt.options import Effort, Method
+from tests import networks
+from tests.graphs import built, change_names, feeds_for, int8_layers, lifted, model_of, normal, ops, run, sqnr
+from tests.networks import Network
+
+
+def planned(source, samples):
+    model = lifted(source)
+    placement, nodes = place(model, can_measure=True), {node.name: node for node in model.graph.nodes}
+    axes = {
+        nodes[e.node].inputs[e.slot].name: input_channel_axis(nodes[e.node]) for e in placement.activations
+    }
+    statistics = collect_statistics(model.graph, axes, samples)
+    return model, make_plan(model, placement, statistics, Method.MINMAX), statistics
+
+
+def lopsided(activation, group):
+    """One channel is 300 times as wide as the others, and the next layer's weights undo that."""
+    net = Network()
+    output = net.conv(net.conv("x", 8, activation=activation), 8, group=group, activation=None)
+    first, second = (values for values in net.constants.values() if np.ndim(values) == 4)
+    first[0] *= 300
+    second[: 8 // group, 0] /= 300
+    return net.model(output)
+
+
+@pytest.mark.parametrize(
+    ("activation", "group", "muls"), [("Relu", 1, 0), ("LeakyRelu", 8, 0), ("SiLU", 8, 2), ("SiLU", 2, 2)]
+)
+def test_equalization_recovers_a_wide_channel_and_folds_where_it_can(activation, group, muls, tmp_path):
+    source = lopsided(activation, group)
+    plain, _ = built(source, tmp_path, recovery=False)
+    result, manifest = built(source, tmp_path)
+    assert sqnr(run(source), run(plain)) < 15 and sqnr(run(source), run(result)) > 30
+    assert (ops(result).count("Mul"), len(int8_layers(result))) == (muls, 2)
+    assert "equalize_channels" in change_names(manifest)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_equalization_is_exact(seed):
+    source = networks.make(lambda net: net.classify(networks.random_network(net)), seed)
+    model, plan, statistics = planned(source, [feeds_for(source, index) for index in range(4)])
+    found = find_equalizations(model, plan, statistics)
+    equalize(model, found)
+    assert len(found) >= 3
+    assert sqnr(run(source), run(model.graph)) > 100
+
+
+@pytest.mark.parametrize("product", ["y = Gemm<alpha=2.0>(x, w)", "y = Gemm<transB=1>(x, w, b)"])
+def test_bias_correction_removes_the_mean_error(product):
+    source = model_of(
+        f"g (float[64,32] x) => (float[64,32] y) {{ {product} }}", w=normal(32, 32), b=normal(32)
+    )
+    samples = [{"x": 5 + normal(64, 32, seed=seed, spread=0.1)} for seed in range(4)]
+    model, plan, _ = planned(source, samples)
+    corrected = Plan(plan.activations, plan.weights, bias_offsets=bias_offsets(model, plan, samples[1:]))
+    before, after = (
+        sqnr(run(source, samples[0]), run(portable_graph(model, p), samples[0])) for p in (plan, corrected)
+    )
+    assert after > before + 6
+
+
+@pytest.mark.parametrize("group", [1, 2, 8])
+def test_learned_rounding_beats_the_nearest_on_smooth_inputs(group):
+    net = Network(channels=8)
+    source = net.model(net.conv("x", 8, group=group, activation=None))
+    samples = [{"x": normal(1, 8, 16, 16, seed=seed).cumsum(2).cumsum(3)} for seed in range(33)]
+    model, plan, _ = planned(source, samples)
+    learned = learn_rounding(model, plan, samples[1:])
+    graphs = (portable_graph(model, Plan(weights=weights)) for weights in (plan.weights, learned))
+    before, after = (sqnr(run(source, samples[0]), run(graph, samples[0])) for graph in graphs)
+    assert after > before + 2
+
+
+def chain_with_a_planted_outlier(side=16):
+    """Conv4's input has one place 500 times as large as the rest, which no channel factor can mend."""
+    net, spike = Network(channels=8, side=side), np.zeros((1, 1, side, side))
+    spike[..., 0, 0] = 500
+    x = "x"
+    for index in range(12):
+        if index == 3:
+            x = net.conv(net.op("Add", x, net.constant(spike)), 8, 1, activation=None)
+            x = net.op("Mul", x, net.constant(1.0 * (spike == 0)))
+        else:
+            x = net.conv(x, 8, 1, activation=None)
+    for name, values in net.constants.items():
+        if np.shape(values) == (8, 8, 1, 1):
+            net.constants[name] = np.linalg.qr(values[..., 0, 0])[0][..., None, None]
+    return net.model(x)
+
+
+@pytest.mark.parametrize("effort", list(Effort))
+def test_only_the_harmful_layer_returns_to_float(effort, tmp_path):
+    source = chain_with_a_planted_outlier()
+    result, manifest = built(source, tmp_path, effort=effort, method=Method.MINMAX)
+    assert list(manifest.coverage.float_layers) == ["Conv4"]
+    assert sqnr(run(source), run(result)) > 25
+
+
+def test_the_method_is_chosen_by_measurement(tmp_path):
+    source = chain_with_a_planted_outlier(side=128)
+    _, manifest = built(source, tmp_path, recovery=False)
+    assert manifest.calibration.method == "percentile"
+    assert (
+        manifest.output_sqnr_db
+        > built(source, tmp_path, recovery=False, method=Method.MSE)[1].output_sqnr_db + 6
+    )
+
+
+def twenty_layers():
+    net, x = Network(), "x"
+    for _ in range(20):
+        x = net.conv(x, 3, activation=None)
+    return lifted(net.model(x)).graph, {f"Conv{index}": 1 for index in range(20)}
+
+
+def test_float_layers_stay_within_a_tenth_of_the_work_and_prefer_a_run():
+    graph, work = twenty_layers()
+    harms = {"Conv5": 10, "Conv6": 3, "Conv12": 3.5, "Conv15": 3.2}
+    assert choose_float_layers(graph, harms, work, set(), excess=1) == ["Conv5", "Conv6"]
+    assert choose_float_layers(graph, harms, work, set(), excess=0.3) == ["Conv5"]
+    assert choose_float_layers(graph, harms, work | {"Conv5": 99}, set(), excess=0.1) == ["Conv12"]
+
+
+def test_with_few_trials_the_worst_node_is_still_found():
+    true, tried = {f"n{index}": 9.0 if index == 137 else 0.01 for index in range(200)}, []
+    harms = measure_harms(
+        list(true), lambda nodes: tried.append(nodes) or sum(map(true.get, nodes)), trials=40
+    )
+    assert (max(harms, key=harms.get), harms["n137"]) == ("n137", pytest.approx(9))
+    assert len(tried) < 60

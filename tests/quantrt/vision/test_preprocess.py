@@ -1,0 +1,105 @@
+import cv2
+import numpy as np
+import pytest
+
+from quantrt.errors import InputError
+from quantrt.spec import Spec
+from quantrt.spec.pipeline import Pipeline
+from quantrt.tensors import FREE, TensorSpec
+from quantrt.vision.preprocess import Preprocess, preprocess
+
+ORANGE = np.full((4, 8, 3), (250, 130, 10), np.uint8)
+
+
+def tensor(*shape, dtype="float32"):
+    return TensorSpec(name="images", dtype=dtype, shape=shape)
+
+
+@pytest.mark.parametrize(
+    ("keys", "dtype", "pixel"),
+    [
+        ({}, "float32", [250, 130, 10]),
+        ({"mean": [10, 20, 30], "std": [2, 10, 20]}, "float32", [120, 11, -1]),
+        ({"channel_order": "BGR", "mean": [10, 0, 0]}, "float16", [0, 130, 250]),
+        ({"channel_order": "GRAY", "std": 2}, "float32", [76]),
+        ({"mean": 127.5, "std": 127.5}, "uint8", [250, 130, 10]),
+        ({}, "int8", [122, 2, -118]),
+    ],
+)
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_pixel_values(keys, dtype, pixel, layout):
+    batch, _ = preprocess(ORANGE, Preprocess(height=6, width=5, layout=layout, **keys), dtype)
+    channels_last = batch.transpose(0, 2, 3, 1) if layout == "NCHW" else batch
+    assert batch.dtype == dtype
+    np.testing.assert_array_equal(channels_last, np.full((1, 6, 5, len(pixel)), pixel))
+
+
+@pytest.mark.parametrize(
+    ("resize", "column"),
+    [("stretch", [250] * 5), ("letterbox", [7, 250, 250, 7, 7]), ("letterbox_top_left", [250, 250, 7, 7, 7])],
+)
+def test_where_the_padding_goes(resize, column):
+    settings = Preprocess(height=5, width=4, layout="NCHW", resize=resize, pad_value=7)
+    assert preprocess(ORANGE, settings, "uint8")[0][0, 0, :, 0].tolist() == column
+
+
+@pytest.mark.parametrize("image_hw", [(1, 1), (1, 5000), (5000, 1)])
+def test_a_sliver_of_a_picture_keeps_at_least_one_pixel(image_hw):
+    settings = Preprocess(height=32, width=32, layout="NCHW", resize="letterbox", pad_value=0)
+    assert preprocess(np.full((*image_hw, 3), 9, np.uint8), settings, "uint8")[0].max() == 9
+
+
+@pytest.mark.parametrize(
+    ("keys", "shape", "fitted"),
+    [
+        ({}, (1, 3, 20, 30), ("NCHW", 20, 30)),
+        ({}, (FREE, 20, 30, 3), ("NHWC", 20, 30)),
+        ({}, (1, 3, FREE, FREE), ("NCHW", 64, 96)),
+        ({"height": 8, "width": 9}, (1, FREE, FREE, 3), ("NHWC", 8, 9)),
+        ({"channel_order": "gray"}, (1, 1, 20, 30), ("NCHW", 20, 30)),
+        ({"layout": "nhwc"}, (FREE,) * 4, ("NHWC", 64, 96)),
+    ],
+)
+def test_the_model_gives_layout_and_size_and_the_preset_fills_what_is_free(keys, shape, fitted):
+    settings = Preprocess(**keys).fitted_to(tensor(*shape), (64, 96))
+    assert (settings.layout, *settings.size_hw) == fitted
+
+
+@pytest.mark.parametrize(
+    ("keys", "shape", "fix"),
+    [
+        ({"height": 21}, (1, 3, 20, 30), "Remove 'height'"),
+        ({}, (1, 1, 20, 30), 'channel_order = "GRAY"'),
+        ({}, (FREE,) * 4, "Set layout"),
+        ({"layout": "NHWC"}, (1, 3, 20, 30), "Set layout"),
+        ({}, (1, 128), "no batch of pictures"),
+        ({}, (1, 3, FREE, FREE), "Set height and width"),
+    ],
+)
+def test_a_spec_that_does_not_fit_the_input_gets_a_fix(keys, shape, fix):
+    with pytest.raises(InputError, match=fix):
+        _ = Preprocess(**keys).fitted_to(tensor(*shape), None).size_hw
+
+
+def test_the_pipeline_fills_a_fixed_batch_and_reads_quantized_outputs():
+    spec = Spec(preprocess=Preprocess(height=4, width=8, layout="NCHW"), decoder={"type": "yolov8"})
+    output = TensorSpec(name="out", dtype="uint8", shape=(2, 5, 6), scale=0.5, zero_point=10)
+    pipeline = Pipeline(spec, tensor(2, 3, 4, 8), [output])
+    codes = np.full(output.shape, 10, np.uint8)
+    codes[0, :, 3] = [18, 14, 14, 14, 11]
+
+    feeds, framing = pipeline.prepare(ORANGE)
+    found = pipeline.decode({"out": codes}, framing)
+
+    assert feeds["images"].shape == (2, 3, 4, 8)
+    assert found.to_dict(["cat"]) == {
+        "detections": [{"box": [3, 1, 5, 3], "score": 0.5, "class_id": 0, "label": "cat"}]
+    }
+
+
+@pytest.mark.parametrize("image_hw", [(108, 192), (180, 320), (72, 128), (109, 192)])
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_the_shortcut_for_whole_factors_gives_linear_samplings_own_pixels(image_hw, dtype):
+    rgb = np.random.default_rng(0).integers(0, 256, (*image_hw, 3), np.uint8)
+    tensor, _ = preprocess(rgb, Preprocess(height=36, width=64, layout="NHWC"), dtype)
+    np.testing.assert_array_equal(tensor[0], cv2.resize(rgb, (64, 36)))
