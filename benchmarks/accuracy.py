@@ -82,7 +82,7 @@ def score(model: Path, job: Job, options: argparse.Namespace) -> Score:
     samples = open_data(options.data, job.inputs, job.pipeline, None, options.max_samples, notes)
     truth = find_truth(job.pipeline, options.data, picture_paths(samples), None, notes)
     if truth is None:
-        raise InputError(f"'{options.data}' has no labels for {job.source.path}. See docs/eval.md.")
+        raise InputError(f"'{options.data}' has no labels for {job.source.path}. See docs/accuracy.md.")
     scorer, source, session = (
         Scorer(job.pipeline, truth),
         Runner(job.reference, fast=True),

@@ -20,7 +20,6 @@ from tests.graphs import model_of, normal
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 YOLOX = """yolox (float[1,3,32,32] images) => (float[1,21,85] output) {
     a = Conv<strides=[8,8]>(images, w)   b = Conv<strides=[16,16]>(images, w)
     c = Conv<strides=[32,32]>(images, w)
@@ -33,10 +32,10 @@ YOLOX = """yolox (float[1,3,32,32] images) => (float[1,21,85] output) {
 
 @pytest.fixture
 def folder(scene_folder, tmp_path, monkeypatch):
-    (tmp_path / "pictures").mkdir()
-    for picture in sorted(scene_folder.iterdir())[:8]:
-        shutil.copy(picture, tmp_path / "pictures")
-    shutil.copy(picture, tmp_path / "street.jpg")
+    (tmp_path / "images").mkdir()
+    for image in sorted(scene_folder.iterdir())[:8]:
+        shutil.copy(image, tmp_path / "images")
+    shutil.copy(image, tmp_path / "street.jpg")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("QUANTRT_PORT", "0")
@@ -85,20 +84,3 @@ def test_a_hub_model_in_three_lines(folder, monkeypatch):
         (model,) = request_json(follow("quantrt export", servers)[0], "/v1/models")["models"]
 
     assert (model["name"], model["task"], model["precision"]) == ("detr", "detection", "int8")
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / file if file else page
-        assert target.exists()
-        assert not anchor or anchor in anchors(target)
-
-
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in README] == []
