@@ -1,5 +1,10 @@
 """Errors that users see. Each message names the cause and the fix; the class gives the exit status."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
 
 class QuantrtError(Exception):
     exit_status = 3
@@ -21,3 +26,12 @@ class MachineError(QuantrtError):
     """This machine or its TensorRT cannot do the work."""
 
     exit_status = 3
+
+
+def describe_invalid(error: "ValidationError") -> str:
+    """Format pydantic's first complaint as a clause: the key, the problem and the value found."""
+    first = error.errors()[0]
+    key = ".".join(map(str, first["loc"]))[:80]
+    problem = first["msg"].removeprefix("Value error, ")
+    found = "" if isinstance(first["input"], dict) else f" (found {repr(first['input'])[:80]})"
+    return f"'{key}' is wrong: {problem}{found}" if key else problem

@@ -8,9 +8,10 @@ from quantrt.errors import InputError
 from quantrt.runtime.model import Model
 from quantrt.tensors import Array, Tensors
 from quantrt.vision.decoders import Decoder
-from quantrt.vision.draw import draw, to_jpeg
+from quantrt.vision.draw import to_jpeg
 from quantrt.vision.images import PictureError, Size, decode_scaled
 from quantrt.vision.preprocess import frame
+from quantrt.vision.results import draw
 from service.jobs import Answer, Job, Ticket
 from service.refusals import Cause, Refusal
 from service.schemas import Parameters

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from quantrt.vision.results import outline_classes
+from quantrt.vision.tasks.segmentation import outline_classes
 from service.jobs import Answer
 from service.schemas import (
     ClassifyParameters,

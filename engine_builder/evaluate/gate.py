@@ -4,10 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from engine_builder.accuracy.boxes import BoxAgreement
-from engine_builder.accuracy.classes import ClassAgreement
-from engine_builder.accuracy.instances import InstanceAgreement
-from engine_builder.accuracy.masks import MaskAgreement
 from engine_builder.data.samples import Sample
 from engine_builder.ir.sqnr import IDENTICAL_DB, Sqnr
 from quantrt.bundle.manifest import Accuracy, Measure
@@ -15,31 +11,17 @@ from quantrt.console import count
 from quantrt.errors import InputError
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Tensors
-from quantrt.vision.decoders import BoxDecoder
-from quantrt.vision.decoders.classify import Classify
-from quantrt.vision.decoders.prototypes import WithMasks
 from quantrt.vision.preprocess import frame
-from quantrt.vision.results import Detections, Segmentation, label_of
+from quantrt.vision.results import Result, label_of
+from quantrt.vision.tasks import TASKS, task_of
 
 MIN_SAMPLES = 8
 SQNR = "sqnr_db"
-# Set between what sound and broken conversions measure: see docs/accuracy.md.
-DEFAULT_LIMITS = {
-    "detection": {
-        "matched_boxes": 0.9,
-        "confirmed_boxes": 0.85,
-        "recall": 0.8,
-        "box_iou": 0.88,
-        "score_drift": 0.08,
-        "mask_iou": 0.8,  # Only where boxes have masks.
-    },
-    "segmentation": {"pixel_agreement": 0.9, "class_iou": 0.75, "foreground_iou": 0.72},
-    "classification": {"top1_agreement": 0.9, "top_score_error": 0.2},
-}
-_UPPER_LIMITS = ("score_drift", "top_score_error")
+NO_THRESHOLDS = (
+    "No accuracy threshold applies to raw tensors. Give --min-sqnr, or a spec with a decoder of a known task."
+)
+DEFAULT_LIMITS = {task.name: dict(task.limits) for task in TASKS}
 _WORST_KEPT = 4
-
-Result = Detections | Segmentation
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +32,7 @@ class Comparison:
     source: Result
     bundle: Result
     difference: float
+    description: str | None = None  # The difference in words, if it has a unit.
 
 
 def gate_limits(
@@ -81,19 +64,9 @@ class Gate:
     def __init__(self, pipeline: Pipeline | None, limits: Mapping[str, float]) -> None:
         self._pipeline, self._limits = pipeline if pipeline and pipeline.spec.decoder else None, limits
         self._samples, self._sqnr = 0, Sqnr()
-        self._decoder = decoder = self._pipeline.decoder() if self._pipeline else None
-        self._agreement: BoxAgreement | MaskAgreement | ClassAgreement | None = None
-        if isinstance(decoder, BoxDecoder):
-            kind = InstanceAgreement if isinstance(decoder, WithMasks) else BoxAgreement
-            self._agreement = kind(decoder.score_threshold)
-            self._decoder = decoder.model_copy(
-                update={
-                    "score_threshold": self._agreement.floor,
-                    "max_detections": 3 * decoder.max_detections,
-                }
-            )
-        elif decoder is not None:
-            self._agreement = ClassAgreement() if isinstance(decoder, Classify) else MaskAgreement()
+        decoder = pipeline.spec.decoder if pipeline else None
+        self._task = task_of(decoder)
+        self._agreement = self._task.agreement(decoder) if decoder else None
         self.worst: list[Comparison] = []
 
     def compare(
@@ -109,29 +82,21 @@ class Gate:
     def add(self, sample: Sample, source_outputs: Tensors, bundle_outputs: Tensors) -> None:
         self._samples += 1
         self._sqnr.add(source_outputs, bundle_outputs)
-        pipeline, agreement = self._pipeline, self._agreement
-        if pipeline is None:
+        pipeline, task = self._pipeline, self._task
+        if pipeline is None or self._agreement is None:
             return
-        if isinstance(agreement, ClassAgreement):
-            assert isinstance(self._decoder, Classify)
-            both = (pipeline.real_outputs(out) for out in (source_outputs, bundle_outputs))
-            agreement.add(*map(self._decoder.scores, both))
+        decoder, preprocess = pipeline.decoder(), pipeline.spec.preprocess
+        framing = sample.framing or frame(preprocess.size_hw, preprocess)
+        decoded = [
+            task.decode_for_gate(decoder, pipeline.real_outputs(outputs), framing)
+            for outputs in (source_outputs, bundle_outputs)
+        ]
+        difference = self._agreement.add(*decoded)
+        if difference is None:
             return
-        framing = sample.framing or frame(pipeline.spec.preprocess.size_hw, pipeline.spec.preprocess)
-        source, bundle = (
-            pipeline.decode(out, framing, self._decoder) for out in (source_outputs, bundle_outputs)
-        )
-        if isinstance(agreement, BoxAgreement):
-            assert isinstance(source, Detections) and isinstance(bundle, Detections)
-            difference = agreement.add(source, bundle)
-            source, bundle = (boxes[boxes.scores > agreement.threshold] for boxes in (source, bundle))
-        else:
-            assert agreement and isinstance(source, Segmentation) and isinstance(bundle, Segmentation)
-            difference = agreement.add(source, bundle)
-        ranked = sorted(
-            [*self.worst, Comparison(sample, source, bundle, difference)], key=lambda c: -c.difference
-        )
-        self.worst = ranked[:_WORST_KEPT]
+        source, bundle = (task.as_served(decoder, each) for each in decoded)
+        comparison = Comparison(sample, source, bundle, difference, task.describe_difference(difference))
+        self.worst = sorted([*self.worst, comparison], key=lambda each: -each.difference)[:_WORST_KEPT]
 
     def verdict(self) -> Accuracy:
         doubt = self._agreement.too_little() if self._agreement else None
@@ -149,7 +114,7 @@ class Gate:
                 f"On {samples}, {'; '.join(map(describe_miss, failed))}.",
             )
         elif not self._limits:
-            accuracy.reason = "Plain tensors are held to no limit. Give --min-sqnr, or a spec with a decoder."
+            accuracy.reason = NO_THRESHOLDS
         elif self._samples < MIN_SAMPLES:
             accuracy.reason = f"The check needs {MIN_SAMPLES} samples of its own, and had {self._samples}."
         elif doubt:
@@ -164,12 +129,12 @@ class Gate:
 
     def _held_to_limit(self, name: str, value: float) -> Measure:
         limit, value = self._limits.get(name), round(value, 4)
-        if name in _UPPER_LIMITS:
+        if name in self._task.upper_limits:
             return Measure(name=name, value=value, maximum=limit, passed=limit is None or value <= limit)
         return Measure(name=name, value=value, minimum=limit, passed=limit is None or value >= limit)
 
     def _by_label(self, doubt: str | None) -> dict[str, float]:
-        if doubt or self._pipeline is None or not isinstance(self._agreement, MaskAgreement):
+        if doubt or self._pipeline is None or self._agreement is None:
             return {}
         labels = self._pipeline.spec.labels
         return {

@@ -1,7 +1,11 @@
 """`quantrt build` as a function: from an ONNX file to a bundle."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from engine_builder.engine import EngineRecord, build_engine, choose_builder
 from engine_builder.engine.legacy.folder import parse_targets, write_target
@@ -26,7 +30,7 @@ from quantrt.bundle import (
 )
 from quantrt.bundle.manifest import Calibration, Manifest
 from quantrt.console import warn, working
-from quantrt.errors import InputError
+from quantrt.errors import InputError, VerdictError, describe_invalid
 from quantrt.files import sha256_of
 from quantrt.options import Precision
 
@@ -63,6 +67,24 @@ def build_bundle(options: BuildOptions) -> BuildResult:
     if manifest.accuracy.verdict == "unverified":
         _warn_if_suspect(manifest)
     return BuildResult(Bundle(out, manifest), engine)
+
+
+def build_from_keywords(keywords: Mapping[str, Any]) -> Bundle:
+    """Run `quantrt.build`, whose keywords are named as the command's flags are."""
+    fields = dict(keywords)
+    for name in ("target", "keep_float", "threshold"):
+        fields[name] = [fields[name]] if isinstance(fields[name], str) else fields[name]
+    renamed = {"target": "targets", "threshold": "thresholds", "min_sqnr": "min_sqnr_db"}
+    try:
+        options = TypeAdapter(BuildOptions).validate_python({renamed.get(k, k): v for k, v in fields.items()})
+    except ValidationError as error:
+        raise InputError(f"Cannot build: {describe_invalid(error)}.") from error
+    bundle = build_bundle(options).bundle
+    if bundle.manifest.accuracy.verdict == "fail":
+        raise VerdictError(
+            f"The accuracy gate failed. {bundle.manifest.accuracy.reason} See {bundle.path / REPORT}."
+        )
+    return bundle
 
 
 def _warn_if_suspect(manifest: Manifest) -> None:

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import onnx_graphsurgeon as gs
 
-from engine_builder.evaluate.gate import MIN_SAMPLES, Comparison, Gate
+from engine_builder.evaluate.gate import MIN_SAMPLES, NO_THRESHOLDS, Comparison, Gate
 from engine_builder.ir.operators import WEIGHTED
 from engine_builder.ir.run import Runner
 from engine_builder.pipeline.options import BuildOptions
@@ -107,7 +107,7 @@ def _why_unverified(job: Job, options: BuildOptions) -> str:
     if options.precision is Precision.FP16:
         return "FP16 exists only in the engine. Check it on the device with quantrt eval."
     if not job.limits:
-        return "Plain tensors are held to no limit. Give --min-sqnr, or a spec with a decoder."
+        return NO_THRESHOLDS
     if job.calibration is None:
         return "There was no data to compare it with the source on. Give --calib."
     return f"{len(job.calibration)} samples are too few to hold some out. Give at least {2 * MIN_SAMPLES}."

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import PositiveInt
+
 from engine_builder.data.samples import MAX_SAMPLES
 from quantrt.options import Effort, EngineChoice, Method, Precision
 
@@ -23,7 +25,7 @@ class BuildOptions:
     method: Method = Method.AUTO
     effort: Effort = Effort.DEFAULT
     recovery: bool = True
-    max_samples: int = MAX_SAMPLES
+    max_samples: PositiveInt = MAX_SAMPLES
     keep_placement: bool = False
     keep_float: Sequence[str] = ()
     gate: bool = True

@@ -10,7 +10,6 @@ from quantrt.errors import InputError
 from quantrt.spec.file import SpecDraft
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Tensors
-from quantrt.vision.decoders.decoded import Final
 
 
 def fit_spec(draft: SpecDraft, graph: gs.Graph) -> Pipeline:
@@ -23,8 +22,8 @@ def fit_spec(draft: SpecDraft, graph: gs.Graph) -> Pipeline:
         )
     preprocess = draft.spec.preprocess.fitted_to(inputs[0], draft.usual_size_hw)
     decoder = draft.spec.decoder
-    if isinstance(decoder, Final):
-        decoder = decoder.knowing([tensor.name for tensor in graph.outputs])
+    if decoder is not None:
+        decoder = decoder.with_output_names([tensor.name for tensor in graph.outputs])
     spec = draft.spec.model_copy(update={"preprocess": preprocess, "decoder": decoder})
     return Pipeline(spec, inputs[0], [tensor_spec(tensor) for tensor in graph.outputs])
 

@@ -31,11 +31,24 @@ _LEFT_BY_FILE_BROWSERS = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle on disk. It can be passed wherever a path is taken.
+
+    Args:
+        path: The bundle's folder.
+        manifest: The content of its `manifest.json`, such as `accuracy.verdict`.
+    """
+
     path: Path
     manifest: Manifest
 
     @classmethod
-    def open(cls, path: Path) -> "Bundle":
+    def open(cls, path: str | os.PathLike[str]) -> "Bundle":
+        """Read a bundle's manifest and verify its model's checksum.
+
+        Args:
+            path: The bundle's folder.
+        """
+        path = Path(path)
         manifest = _read_manifest(path)
         if not (path / MODEL).is_file() or sha256_of(path / MODEL) != manifest.model_sha256:
             raise InputError(
@@ -43,6 +56,9 @@ class Bundle:
                 "Copy the whole bundle again, or rebuild it."
             )
         return cls(path, manifest)
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
 
     @property
     def name(self) -> str:

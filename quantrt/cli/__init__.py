@@ -10,13 +10,14 @@ from quantrt.errors import QuantrtError
 
 
 def main() -> None:
-    from quantrt.cli.app import app
+    from quantrt.cli.app import COMMANDS, make_app
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # A label must not stop a run in an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _unwind)
     try:
-        app(prog_name="quantrt")
+        named = [word for word in sys.argv[1:2] if word in COMMANDS]
+        make_app(named or COMMANDS)(prog_name="quantrt")
     except QuantrtError as error:
         note(f"error: {error}")
         sys.exit(error.exit_status)

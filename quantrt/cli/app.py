@@ -1,37 +1,56 @@
-"""Mounts every command."""
+"""Mounts the commands. Running one imports only its own package."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
-from engine_builder.commands.build import build
-from engine_builder.commands.cache import cache
-from engine_builder.commands.ci import ci
-from engine_builder.commands.engine import engine
-from engine_builder.commands.eval import evaluate
-from engine_builder.commands.export import export
-from engine_builder.commands.inspect import inspect
-from engine_builder.commands.triton import triton
-from quantrt import __version__
-from quantrt.cli.bench.command import bench
-from quantrt.cli.demo.command import demo
-from quantrt.cli.doctor.command import doctor
-from quantrt.cli.predict import predict
+from quantrt import __version__, _import_own
 from quantrt.console import say
-from service.command import serve
 
-app = typer.Typer(
-    help="From an ONNX vision model to a served INT8 TensorRT engine.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (demo, export, inspect, build, engine, predict, serve, bench, ci, triton, doctor):
-    app.command()(command)
-app.command("eval")(evaluate)
-app.add_typer(cache, name="cache")
+# Name -> a function, or a Typer group.
+COMMANDS = {
+    "demo": "quantrt.cli.demo.command:demo",
+    "export": "engine_builder.commands.export:export",
+    "inspect": "engine_builder.commands.inspect:inspect",
+    "build": "engine_builder.commands.build:build",
+    "engine": "engine_builder.commands.engine:engine",
+    "predict": "quantrt.cli.predict:predict",
+    "serve": "service.command:serve",
+    "bench": "quantrt.cli.bench.command:bench",
+    "ci": "engine_builder.commands.ci:ci",
+    "triton": "engine_builder.commands.triton:triton",
+    "doctor": "quantrt.cli.doctor.command:doctor",
+    "eval": "engine_builder.commands.eval:evaluate",
+    "cache": "engine_builder.commands.cache:cache",
+}
+
+
+def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        help="From an ONNX vision model to a served INT8 TensorRT engine.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    for name in names:
+        module, _, member = COMMANDS[name].partition(":")
+        command = getattr(_import_own(module), member)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def __getattr__(name: str) -> typer.Typer:
+    """`app` has every command, so it is made only on request."""
+    if name != "app":
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return globals().setdefault(name, make_app())  # type: ignore[no-any-return]
 
 
 def _show_version(wanted: bool) -> None:
@@ -40,7 +59,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)

@@ -72,7 +72,7 @@ def _predict_all(
 ) -> dict[str, list[dict[str, Any]]]:
     from quantrt.vision.draw import to_jpeg
     from quantrt.vision.images import PictureError
-    from quantrt.vision.listing import describe
+    from quantrt.vision.tasks import describe_reply
 
     results, skipped = [], []
     targets = _drawing_paths(paths, out) if out else itertools.repeat(None)
@@ -88,7 +88,7 @@ def _predict_all(
         reply = prediction.to_dict()
         results.append({"file": str(path), **reply, "drawing": str(target) if target else None})
         if not quiet:
-            say(f"{path}: {describe(reply)}" + (f"\n  saved {target}" if target else ""))
+            say(f"{path}: {describe_reply(reply)}" + (f"\n  saved {target}" if target else ""))
     return {"results": results, "skipped": skipped}
 
 

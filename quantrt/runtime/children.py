@@ -11,6 +11,12 @@ from dataclasses import dataclass
 
 _GRACE_S = 5
 _TICK_S = 0.5
+# `python -m` would search the current folder first, and Python 3.10 has no switch against that.
+_RUN_MODULE = (
+    "import os, sys; sys.path[:] = os.environ['PYTHONPATH'].split(os.pathsep); "
+    "import quantrt, runpy; module = sys.argv.pop(1); quantrt._import_own(module.partition('.')[0]); "
+    "runpy.run_module(module, run_name='__main__', alter_sys=True)"
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,15 @@ class Finished:
         return f"died of signal {-self.status} ({signal.strsignal(-self.status)})"
 
 
+def python_command(module: str, arguments: Sequence[str]) -> list[str]:
+    """Like `python -m module`, but it imports what this process would. Run it in `python_environment()`."""
+    return [sys.executable, "-c", _RUN_MODULE, module, *arguments]
+
+
+def python_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(extra or {})}
+
+
 def run_module(
     module: str,
     arguments: Sequence[str],
@@ -42,15 +57,13 @@ def run_module(
     tick: Callable[[], None] = lambda: None,
 ) -> Finished:
     """Run `python -m module`, and call `tick` meanwhile. Any exception here stops it, Ctrl-C included."""
-    # The child must import what this process would, and not a `tensorrt.py` in the current folder.
-    imports = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
         child = subprocess.Popen(
-            [sys.executable, "-m", module, *arguments],
+            python_command(module, arguments),
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
-            env={**os.environ, **imports, **(env or {})},
+            env=python_environment(env),
         )
         try:
             status = _wait(child, timeout_s, tick)

@@ -1,5 +1,6 @@
 """ONNX Runtime on the CPU."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import onnxruntime
 
 from quantrt.bundle import Bundle
 from quantrt.errors import InputError, MachineError
+from quantrt.runtime.backend import Backend
 from quantrt.tensors import Array, Tensors, check_feeds
 
 _FATAL_ONLY = 4  # Errors reach users as exceptions, not as log lines.
@@ -33,9 +35,11 @@ def cpu_session(model: Path | bytes, *, threads: int | None = None, optimize: bo
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     name = "onnxruntime"
     description = f"ONNX Runtime {onnxruntime.__version__} on the CPU"
+    on_cpu = True
+    concurrency = os.cpu_count() or 1
 
     def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
         self._manifest = bundle.manifest
@@ -43,6 +47,10 @@ class CpuBackend:
             self._session = cpu_session(bundle.model_path, threads=threads)
         except Exception as error:  # ONNX Runtime's exceptions share no base class.
             raise MachineError(f"{self.description} cannot load '{bundle.model_path}': {error}") from error
+
+    @property
+    def max_batch(self) -> int:
+        return 8
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         check_feeds(self._manifest.inputs, feeds)

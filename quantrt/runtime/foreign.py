@@ -20,7 +20,6 @@ from quantrt.spec.file import SpecDraft, read_spec
 from quantrt.spec.pipeline import Pipeline
 from quantrt.spec.ultralytics import drafts_from_metadata, metadata_labels
 from quantrt.tensors import FREE
-from quantrt.vision.decoders.decoded import Final
 
 SUFFIXES = (".engine", ".plan", ".trt")
 SPEC = "spec.toml"
@@ -118,8 +117,8 @@ def _fit(draft: SpecDraft, backend: GpuBackend, metadata: dict[str, Any]) -> Spe
     preprocess = preprocess.fitted_to(
         image, (draft.usual_size_hw if "imgsz" in metadata else None) or (height, width)
     )
-    if isinstance(decoder, Final):
-        decoder = decoder.knowing([output.name for output in backend.outputs])
+    if decoder is not None:
+        decoder = decoder.with_output_names([output.name for output in backend.outputs])
     spec = draft.spec.model_copy(update={"preprocess": preprocess, "decoder": decoder})
     pipeline = Pipeline(spec, image, backend.outputs)
     outputs = backend.run(pipeline.prepare(np.zeros((*preprocess.size_hw, 3), np.uint8))[0])

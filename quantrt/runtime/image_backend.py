@@ -7,13 +7,14 @@ from pathlib import Path
 from quantrt.bundle import Bundle
 from quantrt.errors import InputError
 from quantrt.options import Form, Precision
+from quantrt.runtime.backend import Backend
 from quantrt.runtime.select import open_engine
 from quantrt.runtime.tensorrt.backend import BundleBackend
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Array, Tensors, check_feeds
 
 
-class PictureBackend:
+class PictureBackend(Backend):
     name = "tensorrt"
 
     def __init__(self, bundle: Bundle, engine_dir: Path | None, precision: Precision | None = None) -> None:
@@ -33,6 +34,13 @@ class PictureBackend:
     @property
     def healthy(self) -> bool:
         return self.pictures.healthy
+
+    @property
+    def image_backend(self) -> BundleBackend:
+        return self.pictures
+
+    def image_pipeline(self, pipeline: Pipeline) -> Pipeline:
+        return self.pipeline
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         check_feeds(self._bundle.manifest.inputs, feeds)  # A wrong request must not start a build.

@@ -1,6 +1,5 @@
-"""A loaded bundle."""
+"""A loaded bundle, and the stages that an image passes through."""
 
-import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,19 +11,16 @@ import numpy as np
 from quantrt.bundle import Bundle
 from quantrt.errors import InputError, VerdictError
 from quantrt.options import BackendChoice
-from quantrt.runtime.backend import Backend
+from quantrt.runtime.backend import Backend, with_defaults
 from quantrt.runtime.foreign import engine_files, open_foreign
-from quantrt.runtime.image_backend import PictureBackend, open_on_gpu
+from quantrt.runtime.image_backend import open_on_gpu
 from quantrt.runtime.select import open_backend, wants_gpu
-from quantrt.runtime.tensorrt.backend import GpuBackend
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import FREE, Array, Tensors
-from quantrt.vision.decoders import BoxDecoder, Decoder, Result
-from quantrt.vision.draw import draw
-from quantrt.vision.images import ImageSource, as_rgb
-from quantrt.vision.preprocess import Framing
-
-_CPU_BATCH = 8
+from quantrt.vision.decoders import Decoder
+from quantrt.vision.images import MAX_PIXELS, ImageSource, Size, as_rgb, decode_scaled
+from quantrt.vision.preprocess import Framing, frame
+from quantrt.vision.results import Result
 
 
 class Stopwatch:
@@ -42,6 +38,17 @@ class Stopwatch:
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
+    """The result of `Model.predict` for one image.
+
+    Args:
+        result: `Detections`, `Instances`, `Segmentation` or `Classification`, depending on the task.
+        image_rgb: The decoded image, as uint8 [height, width, 3].
+        labels: The class names, indexed by class id.
+        model: The model's name.
+        backend: "tensorrt" or "onnxruntime".
+        timing_ms: The time of each stage.
+    """
+
     result: Result
     image_rgb: Array
     labels: Sequence[str]
@@ -50,43 +57,86 @@ class Prediction:
     timing_ms: dict[str, float]
 
     def to_dict(self) -> dict[str, Any]:
-        """The JSON that the server and `quantrt predict` give."""
-        height, width = self.image_rgb.shape[:2]
-        return {
-            **self.result.to_dict(self.labels),
-            "image": {"width": width, "height": height},
-            "model": self.model,
-            "backend": self.backend,
-            "timing_ms": dict(self.timing_ms),
-        }
+        """Return the JSON that the server and `quantrt predict --json` give."""
+        common = reply_fields(self.image_rgb.shape[:2], self.model, self.backend, self.timing_ms)
+        return self.result.to_dict(self.labels) | common
 
     def draw(self) -> Array:
-        """The picture with the result drawn over it, as uint8 RGB."""
-        return draw(self.image_rgb, self.result, self.labels)
+        """Return the image with the result drawn on it, as uint8 RGB."""
+        return self.result.draw(self.image_rgb, self.labels)
+
+
+def reply_fields(size_hw: Size, model: str, backend: str, timing_ms: Mapping[str, float]) -> dict[str, Any]:
+    """Return the JSON fields that the replies of all tasks share."""
+    image = {"width": size_hw[1], "height": size_hw[0]}
+    return {"image": image, "model": model, "backend": backend, "timing_ms": dict(timing_ms)}
+
+
+class ImageRequest:
+    """One image on its way through a model: `prepare`, then `Model.infer`, then `finish`.
+
+    `Model.predict` calls the three in a row. The server calls them on different threads, to batch `infer`.
+    """
+
+    rgb: Array
+    framing: Framing
+
+    def __init__(self, model: "Model", decoder: Decoder, watch: Stopwatch) -> None:
+        self.model, self.decoder, self.watch = model, decoder, watch
+
+    def prepare(self, image: ImageSource, *, max_pixels: int = MAX_PIXELS, scaled: bool = False) -> Tensors:
+        """Decode and pre-process `image`. With `scaled`, a large JPEG is decoded at reduced size."""
+        if isinstance(image, bytes):
+            self.rgb, size_hw = decode_scaled(image, max_pixels, self._needed_hw if scaled else None)
+        else:
+            self.rgb = as_rgb(image)
+            size_hw = self.rgb.shape[:2]
+        self.watch.lap("decode")
+        feeds, framing = self.model.prepare(self.rgb)
+        self.framing = framing if size_hw == self.rgb.shape[:2] else framing.for_size(size_hw)
+        self.watch.lap("preprocess")
+        return feeds
+
+    def finish(self, outputs: Tensors) -> Result:
+        """Decode the model's outputs to a result in the image's own pixels."""
+        result = self.model.finish(outputs, self.framing, self.decoder)
+        self.watch.lap("postprocess")
+        return result
+
+    def _needed_hw(self, size_hw: Size) -> Size:
+        return frame(size_hw, self.model.pipeline.spec.preprocess).content_hw
 
 
 class Model:
-    """Safe to call from many threads. Close it, or use it in a `with` block, to free the device."""
+    """A bundle that is ready to run. Get one from `quantrt.load`.
+
+    It is thread-safe. Close it, or use it in a `with` block, to free the device.
+
+    Args:
+        bundle: The opened bundle.
+        backend: What runs the network.
+        name: The name in replies (default: the bundle's folder name).
+    """
 
     def __init__(self, bundle: Bundle, backend: Backend, name: str | None = None) -> None:
         self.bundle = bundle
         self.backend = backend
         self.name = name or bundle.name
-        manifest = bundle.manifest
-        spec = manifest.spec
-        self._pipeline = Pipeline(spec, manifest.inputs[0], manifest.outputs) if spec else None
-        # What `infer` runs. On TensorRT it is an engine of its own, with the normalization inside.
-        self.picture_backend = backend
-        if isinstance(backend, PictureBackend):
-            self.picture_backend, self._pipeline = backend.pictures, backend.pipeline
+        manifest, backend = bundle.manifest, with_defaults(backend)
+        self.image_backend = self.picture_backend = backend.image_backend  # The second is the released name.
+        self._pipeline = None
+        if manifest.spec:
+            stored = Pipeline(manifest.spec, manifest.inputs[0], manifest.outputs)
+            self._pipeline = backend.image_pipeline(stored)
 
     @property
     def task(self) -> str | None:
-        """One of "detection", "segmentation" and "classification"; None for a model of plain tensors."""
+        """The task's name, such as "detection". None for a model that takes and gives raw tensors."""
         return self._pipeline.spec.task if self._pipeline else None
 
     @property
     def pipeline(self) -> Pipeline:
+        """The pre- and post-processing around `infer`."""
         if self._pipeline is None:
             raise InputError(
                 f"'{self.name}' was built without a spec, so it takes tensors and not pictures. "
@@ -96,34 +146,30 @@ class Model:
 
     @property
     def max_batch(self) -> int:
-        """The most pictures that one `infer` takes."""
-        if self._mixes_pictures:
+        """The largest number of images that one `infer` call takes."""
+        if self._mixes_images:
             return 1
         shape = (self._pipeline.image_input if self._pipeline else self.bundle.manifest.inputs[0]).shape
         size = shape[0] if shape else 1
-        if size == FREE and isinstance(self.picture_backend, GpuBackend):
-            return self.picture_backend.max_batch
-        return _CPU_BATCH if size == FREE and self.backend.name == "onnxruntime" else max(size, 1)
+        return self.image_backend.max_batch if size == FREE else max(size, 1)
 
     @property
-    def _mixes_pictures(self) -> bool:
-        """Final boxes with no batch axis, such as YOLOv7's [n, 7], cannot be split by rows."""
+    def _mixes_images(self) -> bool:
+        """Selected rows with no batch axis, such as YOLOv7's [n, 7], cannot be split by image."""
         pipeline = self._pipeline
-        if pipeline is None or not isinstance(pipeline.spec.decoder, BoxDecoder):
+        if pipeline is None or pipeline.spec.decoder is None:
             return False
         return not pipeline.spec.decoder.rows_line_up and all(len(out.shape) < 3 for out in pipeline.outputs)
 
     @property
     def concurrency(self) -> int:
-        """How many `infer` calls can usefully overlap."""
-        if isinstance(self.picture_backend, GpuBackend):
-            return self.picture_backend.concurrency
-        return os.cpu_count() or 1
+        """The number of `infer` calls that can usefully overlap."""
+        return self.image_backend.concurrency
 
     @property
     def healthy(self) -> bool:
-        """False once the device has failed for good, so that only a restart helps."""
-        return bool(getattr(self.backend, "healthy", True))
+        """False once the device has failed permanently, so that only a restart helps."""
+        return self.image_backend.healthy
 
     def predict(
         self,
@@ -135,9 +181,18 @@ class Model:
         classes: str | Sequence[str | int] | None = None,
         watch: Stopwatch | None = None,
     ) -> Prediction:
-        """Run on a path, a file's bytes, a Pillow image or a uint8 RGB array.
+        """Run the model on one image. Options that are left out take their value from the spec.
 
-        A caller with stages of its own passes its `watch`, and gets one timing for them all.
+        Args:
+            image: A path, the bytes of an image file, a Pillow image or a uint8 RGB array.
+            score_threshold: Keep boxes that score above this.
+            iou_threshold: IoU threshold of per-class NMS.
+            max_detections: Maximum number of boxes.
+            classes: Keep only these labels or class ids, as a list or a comma-separated string.
+            watch: A stopwatch that already holds the caller's own stages, to get one timing for all.
+
+        Raises:
+            InputError: The image cannot be read, or an option does not apply to the model's task.
         """
         decoder = self.pipeline.decoder(
             score_threshold=score_threshold,
@@ -145,47 +200,59 @@ class Model:
             max_detections=max_detections,
             classes=self.pipeline.class_ids(classes or ()),
         )
-        watch = watch or Stopwatch()
-        rgb = as_rgb(image)
-        watch.lap("decode")
-        feeds, framing = self.prepare(rgb)
-        watch.lap("preprocess")
-        (outputs,) = self.infer([feeds])
-        watch.lap("inference")
-        result = self.finish(outputs, framing, decoder)
-        watch.lap("postprocess")
-        return Prediction(
-            result, rgb, self.pipeline.spec.labels, self.name, self.backend.name, watch.timing_ms
-        )
+        request = ImageRequest(self, decoder, watch or Stopwatch())
+        (outputs,) = self.infer([request.prepare(image)])
+        request.watch.lap("inference")
+        result, labels = request.finish(outputs), self.pipeline.spec.labels
+        return Prediction(result, request.rgb, labels, self.name, self.backend.name, request.watch.timing_ms)
 
     def prepare(self, rgb: Array) -> tuple[Tensors, Framing]:
-        """The first of the three steps of `predict`, which a server runs apart so that it can batch."""
+        """Pre-process one image. Return the input tensors, and where the image lies in them.
+
+        Args:
+            rgb: uint8 [height, width, 3].
+        """
         return self.pipeline.prepare(rgb, fill_batch=False)
 
     def infer(self, batch: Sequence[Tensors]) -> list[Tensors]:
-        """Run up to `max_batch` prepared pictures at once, and return the outputs of each."""
+        """Run prepared images as one batch, and return the outputs of each.
+
+        Args:
+            batch: Up to `max_batch` inputs from `prepare`.
+        """
         image_input = self.pipeline.image_input
         pictures = [feeds[image_input.name] for feeds in batch]
-        pictures += pictures[-1:] * (
-            image_input.shape[0] - len(batch)
-        )  # A fixed batch is filled with copies.
+        # A fixed batch is filled with copies.
+        pictures += pictures[-1:] * (image_input.shape[0] - len(batch))
         if len(pictures) == 1:
-            return [self.picture_backend.run(batch[0])]
-        outputs = self.picture_backend.run({image_input.name: np.concatenate(pictures)})
-        if self._mixes_pictures:
+            return [self.image_backend.run(batch[0])]
+        outputs = self.image_backend.run({image_input.name: np.concatenate(pictures)})
+        if self._mixes_images:
             return [outputs]
         return [
             {name: values[row : row + 1] for name, values in outputs.items()} for row in range(len(batch))
         ]
 
     def finish(self, outputs: Tensors, framing: Framing, decoder: Decoder | None = None) -> Result:
+        """Decode one image's outputs.
+
+        Args:
+            outputs: An element of what `infer` returned.
+            framing: What `prepare` returned for that image.
+            decoder: A decoder to use in place of the spec's.
+        """
         return self.pipeline.decode(outputs, framing, decoder)
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
-        """Run on the tensors of `model.onnx`."""
+        """Run on raw tensors, with no pre- or post-processing, and return the outputs by name.
+
+        Args:
+            feeds: The inputs of `model.onnx` by name.
+        """
         return self.backend.run(feeds)
 
     def close(self) -> None:
+        """Free the device. Safe to call twice."""
         self.backend.close()
 
     def __enter__(self) -> "Model":

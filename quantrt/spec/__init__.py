@@ -6,8 +6,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, SerializeAsAny, field_validator
 
 from quantrt.console import printable
-from quantrt.vision.decoders import Decoder, decoder_class
+from quantrt.vision.decoders import Decoder
 from quantrt.vision.preprocess import Preprocess
+from quantrt.vision.tasks import decoder_class
 
 
 class Spec(BaseModel):

@@ -13,8 +13,8 @@ from quantrt.errors import InputError
 from quantrt.files import read_text
 from quantrt.spec import Spec
 from quantrt.spec.labels import read_labels
-from quantrt.vision.decoders import decoder_class
 from quantrt.vision.preprocess import Preprocess
+from quantrt.vision.tasks import decoder_class
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -9,8 +9,9 @@ from pydantic import ValidationError
 from quantrt.errors import InputError
 from quantrt.spec import Spec
 from quantrt.tensors import Array, Tensors, TensorSpec
-from quantrt.vision.decoders import Decoder, Result
+from quantrt.vision.decoders import Decoder
 from quantrt.vision.preprocess import Framing, preprocess
+from quantrt.vision.results import Result
 
 
 @dataclass(frozen=True)

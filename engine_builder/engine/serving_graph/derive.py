@@ -1,6 +1,7 @@
 """From a bundle's graph to the one that an engine is built from."""
 
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -45,8 +46,8 @@ def derive(
     if not _runs(serving, options if spec is None else None):
         serving.probes = []
         return serving
-    if spec is not None and isinstance(spec.decoder, Semantic):
-        _give_labels(serving, spec.decoder, spec.preprocess.size_hw, manifest.outputs[0])
+    if spec is not None and spec.decoder is not None and spec.decoder.takes_label_map:
+        _give_labels(serving, cast(Semantic, spec.decoder), spec.preprocess.size_hw, manifest.outputs[0])
     serving.tail = split_tail(graph, serving.probes[0])
     if serving.tail is not None and (layers := [n for n in serving.tail.nodes if n.op in WEIGHTED]):
         serving.notes.append(

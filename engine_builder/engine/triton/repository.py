@@ -10,6 +10,7 @@ from engine_builder.engine.triton.models import TritonModel
 from quantrt.bundle import Bundle, staged_folder
 from quantrt.bundle.manifest import Manifest
 from quantrt.errors import InputError
+from quantrt.vision.tasks import task_of
 
 CONFIG, LABELS, RECORD, VERSION = "config.pbtxt", "labels.txt", "quantrt.json", "1"
 _FILES = {"onnxruntime": "model.onnx", "tensorrt": "model.plan"}
@@ -36,7 +37,7 @@ def model_folder(repository: Path, name: str, bundle: Bundle) -> Path:
 def write_model(folder: Path, model: TritonModel, manifest: Manifest) -> None:
     spec = manifest.spec
     labels = spec.labels if spec else []
-    names_scores = spec is not None and spec.task == "classification" and bool(labels)
+    names_scores = spec is not None and task_of(spec.decoder).outputs_class_scores and bool(labels)
     config = config_text(model, LABELS if names_scores else None)
     with staged_folder(folder, _refuse_to_replace) as staging:
         (staging / VERSION).mkdir()

@@ -15,10 +15,11 @@ from engine_builder.evaluate.labels.classes import match_classes
 from engine_builder.evaluate.labels.data import PICTURE_FOLDERS, absolute
 from engine_builder.evaluate.labels.layouts import common_folder
 from engine_builder.evaluate.labels.orientation import turn_boxes, turn_of_labels
-from engine_builder.evaluate.labels.truth import Objects, Truth
+from engine_builder.evaluate.labels.truth import Truth
 from quantrt.console import count
 from quantrt.errors import InputError
 from quantrt.files import read_text
+from quantrt.vision.tasks.average_precision import Objects
 
 _MAX_BYTES = 1 << 30
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_", ".")

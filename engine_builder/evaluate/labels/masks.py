@@ -13,8 +13,7 @@ from engine_builder.evaluate.labels.orientation import turn_mask, turn_of_labels
 from engine_builder.evaluate.labels.truth import Truth
 from quantrt.errors import InputError
 from quantrt.tensors import Array
-
-IGNORED = 255
+from quantrt.vision.tasks.segmentation import IGNORED
 
 
 def read_masks(

@@ -1,8 +1,8 @@
-"""Two models' outputs against the labels, one picture at a time."""
+"""Scoring a bundle and its source against labels, with bootstrap confidence intervals."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,24 +10,19 @@ from engine_builder.data.samples import Sample
 from engine_builder.evaluate.labels.coco import find_coco, read_coco
 from engine_builder.evaluate.labels.data import PICTURE_FOLDERS
 from engine_builder.evaluate.labels.layouts import common_folder
-from engine_builder.evaluate.labels.masks import IGNORED, read_masks
-from engine_builder.evaluate.labels.truth import Objects, Truth
+from engine_builder.evaluate.labels.masks import read_masks
+from engine_builder.evaluate.labels.truth import Truth
 from engine_builder.evaluate.labels.yolo import read_yolo
 from engine_builder.evaluate.result import Estimate, Labelled, Score
-from engine_builder.evaluation.average_precision import MAX_BOXES, AveragePrecision
-from engine_builder.evaluation.mean_iou import MeanIou, count_pixels
 from quantrt.console import count
 from quantrt.errors import InputError
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Array, Tensors
-from quantrt.vision.results import Detections, Segmentation
+from quantrt.vision.tasks import task_of
+from quantrt.vision.tasks.base import Metric
+from quantrt.vision.tasks.segmentation import IGNORED
 
-# mAP needs the doubtful boxes too, which the serving threshold would cut.
-_SCORE_THRESHOLD = 0.01
 _SUSPECT_SCORE = 2.0
-# Rows of picture weights -> each measure's value for each row.
-Metric = Callable[[Array], dict[str, Array]]
-
 _ROUNDS, _DRAWS_PER_ROUND = 10, 100  # In rounds, to bound the memory.
 _MIN_PICTURES = 8
 
@@ -38,32 +33,50 @@ def find_truth(
     """The labels at `given`, or those that lie where labels usually do."""
     if given and not given.exists():
         raise InputError(f"The labels '{given}' do not exist. Give a COCO JSON file, or a folder.")
-    if pipeline is None or pipeline.spec.task in (None, "classification") or not pictures:
+    task = task_of(pipeline.spec.decoder if pipeline else None)
+    if pipeline is None or task.annotations is None or not pictures:
         if given:
             raise InputError(
                 "Labels need picture files, and a bundle that gives boxes or masks. Drop --labels."
             )
         return None
-    labels, boxes = pipeline.spec.labels, pipeline.spec.task == "detection"
-    truth: Truth[Any] | None
-    if not boxes:
-        if given and not given.is_dir():
-            raise InputError(
-                f"A segmenter is scored on masks. Give --labels a folder of PNGs, not '{given}'."
-            )
-        truth = read_masks(given, pictures, labels, notes)
-    elif file := given if given and not given.is_dir() else find_coco(_near(data, pictures, given), pictures):
-        truth = read_coco(file, pictures, labels, notes)
-    else:
-        truth = read_yolo(given, pictures, labels, notes)
-    wanted = "COCO JSON or YOLO text labels" if boxes else "mask PNGs"
+    reader = _READERS[task.annotations]
+    truth, wanted = reader.read(data, pictures, given, pipeline.spec.labels, notes), reader.formats
     if truth is None and given:
         raise InputError(f"'{given}' has no {wanted} for pictures like '{pictures[0].name}'. Check --labels.")
     if truth is None:
-        notes.append(f"Found no {wanted}. Give --labels for {'mAP' if boxes else 'mIoU'}.")
+        notes.append(f"Found no {wanted}. Give --labels for {task.score_name}.")
     elif unlabelled := len(pictures) - len(truth.pictures):
         notes.append(f"Not scored, for lack of labels: {count(unlabelled, 'picture')}.")
     return truth
+
+
+def _read_boxes(
+    data: Path, images: Sequence[Path], given: Path | None, labels: Sequence[str], notes: list[str]
+) -> Truth[Any] | None:
+    file = given if given and not given.is_dir() else find_coco(_near(data, images, given), images)
+    return read_coco(file, images, labels, notes) if file else read_yolo(given, images, labels, notes)
+
+
+def _read_masks(
+    data: Path, images: Sequence[Path], given: Path | None, labels: Sequence[str], notes: list[str]
+) -> Truth[Any] | None:
+    if given and not given.is_dir():
+        raise InputError(f"A segmenter is scored on masks. Give --labels a folder of PNGs, not '{given}'.")
+    return read_masks(given, images, labels, notes)
+
+
+class _Reader(NamedTuple):
+    read: Callable[[Path, Sequence[Path], Path | None, Sequence[str], list[str]], Truth[Any] | None]
+    formats: str
+    when_empty: str
+
+
+# By `Task.annotations`.
+_READERS = {
+    "boxes": _Reader(_read_boxes, "COCO JSON or YOLO text labels", "no object of the bundle's classes"),
+    "masks": _Reader(_read_masks, "mask PNGs", f"only 0 and {IGNORED} (ignored)"),
+}
 
 
 def _near(data: Path, pictures: Sequence[Path], given: Path | None) -> list[Path]:
@@ -79,46 +92,32 @@ def _near(data: Path, pictures: Sequence[Path], given: Path | None) -> list[Path
 class Scorer:
     def __init__(self, pipeline: Pipeline, truth: Truth[Any]) -> None:
         self._pipeline, self._truth = pipeline, truth
-        self._boxes = pipeline.spec.task == "detection"
-        settings = {"score_threshold": _SCORE_THRESHOLD, "max_detections": MAX_BOXES} if self._boxes else {}
-        self._decoder = pipeline.decoder(**settings)
-        self._objects: list[Objects] = []
-        self._found: tuple[list[Detections], ...] = ([], [])
-        self._pixels: tuple[list[Array], ...] = ([], [])
+        self._decoder = pipeline.decoder()
+        self._task = task_of(self._decoder)
+        self._scored: tuple[list[Any], list[Any]] = ([], [])  # The source's images, and the bundle's.
 
     def add(self, sample: Sample, source_outputs: Tensors, bundle_outputs: Tensors) -> None:
         read = self._truth.pictures.get(Path(sample.name))
         if read is None or sample.framing is None:
             return
         truth = read(sample.framing.image_hw)
-        if self._boxes:
-            self._objects.append(truth)
-        for side, outputs in enumerate((source_outputs, bundle_outputs)):
-            result = self._pipeline.decode(outputs, sample.framing, self._decoder)
-            if isinstance(result, Detections):
-                self._found[side].append(result)
-            elif isinstance(result, Segmentation):
-                self._pixels[side].append(count_pixels(truth, result.label_map))
+        for scored, outputs in zip(self._scored, (source_outputs, bundle_outputs), strict=True):
+            values = self._pipeline.real_outputs(outputs)
+            scored.append(self._task.score_image(self._decoder, values, sample.framing, truth))
 
     def scores(self, notes: list[str]) -> Labelled | None:
-        truth, metrics = self._truth, self._metrics(notes)
-        if not metrics:
+        truth = self._truth
+        source, bundle = map(self._task.metric, self._scored)
+        if source is None or bundle is None:
+            content = _READERS[self._task.annotations].when_empty if self._task.annotations else "nothing"
+            notes.append(f"Nothing was scored: the labels at '{truth.path}' hold {content}.")
             return None
-        scores = paired_scores(metrics[0], metrics[1], len(truth.pictures))
+        scores = paired_scores(source, bundle, len(truth.pictures))
         if scores[0].source.value < _SUSPECT_SCORE:
             notes.append("The source itself scores almost nothing. Check the labels' classes and the spec.")
         return Labelled(
             format=truth.format, path=str(truth.path), pictures=len(truth.pictures), scores=scores
         )
-
-    def _metrics(self, notes: list[str]) -> list[Metric]:
-        if self._boxes and any(not each.crowd.all() for each in self._objects):
-            return [AveragePrecision(self._objects, found) for found in self._found]
-        if any(counts[0, 1:].any() for counts in self._pixels[0]):
-            return [MeanIou(counts) for counts in self._pixels]
-        lack = "no object of the bundle's classes" if self._boxes else f"only 0 and {IGNORED} (ignored)"
-        notes.append(f"Nothing was scored: the labels at '{self._truth.path}' hold {lack}.")
-        return []
 
 
 def paired_scores(source: Metric, bundle: Metric, pictures: int) -> list[Score]:

@@ -5,18 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from quantrt.tensors import Array
-
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, eq=False)
-class Objects:
-    """One picture's true boxes, in its pixels as shown. A crowd is neither a hit nor a miss."""
-
-    boxes_xyxy: Array
-    class_ids: Array
-    crowd: Array
 
 
 @dataclass(frozen=True)

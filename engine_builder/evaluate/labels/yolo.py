@@ -9,12 +9,13 @@ import numpy as np
 
 from engine_builder.evaluate.labels.classes import match_classes, used_classes
 from engine_builder.evaluate.labels.layouts import common_folder, find_label_files
-from engine_builder.evaluate.labels.truth import Objects, Truth
+from engine_builder.evaluate.labels.truth import Truth
 from quantrt.console import count
 from quantrt.errors import InputError
 from quantrt.files import read_text
 from quantrt.spec.labels import yaml_names
 from quantrt.tensors import Array
+from quantrt.vision.tasks.average_precision import Objects
 
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "data.yaml", "dataset.yaml", "data.yml")
 _MAX_CLASSES = 100_000

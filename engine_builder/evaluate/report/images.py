@@ -7,12 +7,10 @@ from xml.etree.ElementTree import Element
 
 import cv2
 
-from engine_builder.evaluate.gate import Comparison, Result
+from engine_builder.evaluate.gate import Comparison
 from engine_builder.evaluate.report.elements import remark, section, tag
-from quantrt.console import count
 from quantrt.tensors import Array
-from quantrt.vision.draw import draw, to_jpeg
-from quantrt.vision.results import Detections, Segmentation
+from quantrt.vision.draw import to_jpeg
 
 _MAX_SIDE = 480
 
@@ -35,19 +33,10 @@ def _pair(comparison: Comparison, rgb: Array, labels: Sequence[str]) -> Element:
     small = cv2.resize(rgb, size_wh, interpolation=cv2.INTER_AREA)
     name, figures = Path(comparison.sample.name).name, []
     for side, result in (("Source", comparison.source), ("Bundle", comparison.bundle)):
-        jpeg = to_jpeg(draw(small, _scaled(result, factor, size_wh), labels))
+        jpeg = to_jpeg(result.resized(factor, size_wh).draw(small, labels))
         image = tag("img", alt=f"{side} on {name}")
         image.set("src", f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}")
-        found = f": {count(len(result), 'object')}" if isinstance(result, Detections) else ""
-        figures.append(tag("figure", image, tag("figcaption", side + found)))
-    masks = isinstance(comparison.source, Segmentation)
-    heading = tag(
-        "h3", tag("code", name), f" {comparison.difference:.1%} of pixels differ" if masks else None
-    )
+        caption = ": ".join(filter(None, [side, result.caption()]))
+        figures.append(tag("figure", image, tag("figcaption", caption)))
+    heading = tag("h3", tag("code", name), f" {comparison.description}" if comparison.description else None)
     return tag("div", heading, tag("div", *figures, class_="pair"))
-
-
-def _scaled(result: Result, factor: float, size_wh: tuple[int, int]) -> Result:
-    if isinstance(result, Detections):
-        return Detections(result.boxes_xyxy * factor, result.scores, result.class_ids)
-    return Segmentation(cv2.resize(result.label_map, size_wh, interpolation=cv2.INTER_NEAREST_EXACT))

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from engine_builder.accuracy.boxes import paired_iou
 from engine_builder.ir.run import Runner
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Array, Tensors
-from quantrt.vision.decoders import BoxDecoder
-from quantrt.vision.results import Detections
+from quantrt.vision.results import Detections, paired_iou
 
 _KEPT_VALUES = 1 << 17
 # Most of a detector's raw output describes boxes that nobody will see.
@@ -34,7 +32,7 @@ class Distortion:
     def __init__(self, reference: gs.Graph, samples: Sequence[Tensors], pipeline: Pipeline | None) -> None:
         self._samples, self._pipeline = samples, pipeline
         decoder = pipeline.spec.decoder if pipeline else None
-        self._sorted_rows = isinstance(decoder, BoxDecoder) and not decoder.rows_line_up
+        self._sorted_rows = decoder is not None and not decoder.rows_line_up
         self._wanted = self._digests(reference)
 
     def __call__(self, graph: gs.Graph) -> float:
@@ -59,10 +57,10 @@ class Distortion:
 
     def _digest(self, outputs: Tensors) -> _Digest:
         pipeline, boxes = self._pipeline, None
-        if pipeline is not None and isinstance(pipeline.spec.decoder, BoxDecoder):
+        if pipeline is not None and pipeline.spec.decoder is not None:
             size_hw = pipeline.spec.preprocess.size_hw
             boxes = pipeline.spec.decoder.every_anchor(pipeline.real_outputs(outputs), size_hw)
-            if self._sorted_rows:
+            if boxes is not None and self._sorted_rows:
                 boxes = boxes[np.argsort(-boxes.scores, kind="stable")[:_MATCHED_BOXES]]
         return _Digest([_thinned(np.asarray(values)) for values in outputs.values()], boxes)
 

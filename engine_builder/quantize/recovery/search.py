@@ -22,12 +22,11 @@ from engine_builder.quantize.weights import WeightScales
 from quantrt.console import working
 from quantrt.options import Effort, Method
 from quantrt.spec.pipeline import Pipeline
+from quantrt.vision.tasks import task_of
 
 HARMFUL = "INT8 did too much harm there"
 # Below this distortion a model is left without the steps that cost time on the GPU.
-_AIM_WITH_MULS_DB, _AIM_WITH_FLOAT_DB = 35.0, 25.0
-# Most of the power of a segmenter's logits is far from any border between classes, which flatters the ratio.
-_SEGMENTER_AIM_WITH_FLOAT_DB = 30.0
+_AIM_WITH_MULS_DB = 35.0
 # A step that costs time on the GPU, or rests on few samples, must gain this much.
 _WORTHWHILE_DB = 0.25
 # The more a method clips, the worse it can fare on inputs unlike the tuning samples.
@@ -190,10 +189,8 @@ class _Search:
         self.best = replace(self.best, harms=harms)
 
     def return_layers_to_float(self) -> None:
-        segments = self.pipeline is not None and self.pipeline.spec.task == "segmentation"
-        aim_db = max(
-            _SEGMENTER_AIM_WITH_FLOAT_DB if segments else _AIM_WITH_FLOAT_DB, self.settings.aim_db or 0
-        )
+        task = task_of(self.pipeline.spec.decoder if self.pipeline else None)
+        aim_db = max(task.target_sqnr_db, self.settings.aim_db or 0)
         start = self.best
         if self.best_db >= aim_db:
             return

@@ -32,7 +32,7 @@ def bench(
     with open_model(
         bundle, backend=backend, threads=threads, engine_dir=engine_dir, allow_failed=True
     ) as model:
-        engine = model.picture_backend
+        engine = model.image_backend
         record = engine.record if isinstance(engine, BundleBackend) else None
         precision = record.precision if record else model.bundle.manifest.precision
         with working("Timing"):

@@ -69,7 +69,7 @@ def measure(model: Model, precision: str, picture: bytes, *, runs: int, warm_up:
         concurrency=model.concurrency,
         requests_per_second=rate,
     )
-    if isinstance(engine := model.picture_backend, GpuBackend):
+    if isinstance(engine := model.image_backend, GpuBackend):
         filled = {
             name: np.resize(feeds[name], (one.min[:1] + feeds[name].shape[1:]))
             for name, one in engine.profile.items()

@@ -1,9 +1,8 @@
-"""The least HTTP client that can talk to a quantrt server on this machine."""
+"""Runs quantrt commands as child processes, shown as a user would type them, and talks to the server."""
 
 import json
 import shlex
 import subprocess
-import sys
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from urllib.parse import urlsplit
 
 from quantrt.console import say
 from quantrt.errors import InputError, MachineError
+from quantrt.runtime.children import python_command, python_environment
 
 _TIMEOUT_S = 120
 
@@ -75,8 +75,10 @@ def failure_of(process: subprocess.Popen[str], command: str) -> InputError | Mac
 def _child(arguments: tuple[object, ...], **options: Any) -> Iterator[subprocess.Popen[str]]:
     words = [str(argument) for argument in arguments]
     say(f"$ quantrt {shlex.join(words)}")
-    command = [sys.executable, "-m", "quantrt", *words]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, text=True, **options) as process:
+    command = python_command("quantrt", words)
+    with subprocess.Popen(
+        command, env=python_environment(), stdin=subprocess.DEVNULL, text=True, **options
+    ) as process:
         try:
             yield process
         finally:

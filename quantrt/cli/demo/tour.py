@@ -24,9 +24,9 @@ from quantrt.errors import InputError
 from quantrt.files import write_whole
 from quantrt.options import BackendChoice
 from quantrt.tensors import Array
-from quantrt.vision.draw import draw, to_jpeg
-from quantrt.vision.listing import describe
-from quantrt.vision.results import Detections, Segmentation
+from quantrt.vision.draw import to_jpeg
+from quantrt.vision.results import Detections, Segmentation, draw
+from quantrt.vision.tasks import describe_reply
 
 CALIBRATION_SCENES = 64
 TIMED_REQUESTS = 20
@@ -105,7 +105,7 @@ def _show_results(url: str, out: Path, rng: np.random.Generator) -> None:
     for name, model in models.items():
         say(f"\n$ curl --data-binary {shlex.quote('@' + str(out / 'scene.jpg'))} {url}{model['route']}")
         replies[name] = request_json(url, model["route"], picture)
-        say(describe(replies[name]))
+        say(describe_reply(replies[name]))
 
     found = replies["detector"]["detections"]
     boxes = Detections(*(np.array([each[key] for each in found]) for key in ("box", "score", "class_id")))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from quantrt.errors import InputError, MachineError, QuantrtError
+from quantrt.runtime.backend import Backend
 from quantrt.runtime.tensorrt.contexts import Lanes
 from quantrt.runtime.tensorrt.cuda import Stream
 from quantrt.runtime.tensorrt.engines import MODULES, Builder, Engine, EngineRecord
@@ -15,7 +16,7 @@ from quantrt.tensors import Array, Tensors, check_feeds, show_shape
 CONTEXTS = 2
 
 
-class GpuBackend:
+class GpuBackend(Backend):
     """Any plan, on the tensors that TensorRT reports for it."""
 
     name = "tensorrt"
@@ -35,11 +36,6 @@ class GpuBackend:
     @property
     def healthy(self) -> bool:
         return self._lanes.healthy
-
-    @property
-    def max_batch(self) -> int:
-        """How many requests may be joined along the first axis."""
-        return 1
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         return self.run_timed(feeds)[0]

@@ -12,14 +12,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from quantrt.errors import InputError
 from quantrt.tensors import Array, Shape, show_shape
-from quantrt.vision.classification import Classification
 from quantrt.vision.preprocess import Framing
-from quantrt.vision.results import Detections, Segmentation
+from quantrt.vision.results import Detections, Result
 
 # Suppression is quadratic in the number of boxes, so only the best ones enter it.
 MAX_CANDIDATES = 2000
 
-Result = Detections | Segmentation | Classification
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -28,7 +26,13 @@ class Decoder(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    task: ClassVar[Literal["detection", "segmentation", "classification"]]
+    # The name of a task in `quantrt.vision.tasks`.
+    task: ClassVar[str]
+    # Whether an output row stands for the same place in every image. Sorted or selected rows do not.
+    rows_line_up: ClassVar[bool] = True
+    # Whether an engine may replace the first output's logits by their argmax. If so, it has a `layout` field.
+    takes_label_map: ClassVar[bool] = False
+
     type: str
 
     @abstractmethod
@@ -38,6 +42,14 @@ class Decoder(BaseModel):
     @abstractmethod
     def decode(self, outputs: Sequence[Array], framing: Framing) -> Result:
         """Decode the first picture of the batch."""
+
+    def with_output_names(self, output_names: Sequence[str]) -> "Decoder":
+        """Return the decoder with any settings that follow from the model's output names filled in."""
+        return self
+
+    def every_anchor(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> Detections | None:
+        """Return all boxes with no threshold, if it gives boxes. A build measures small errors on them."""
+        return None
 
     def misfit(
         self, outputs: Sequence[Array], expected: str, fix: str = "Choose another preset."
@@ -49,8 +61,6 @@ class Decoder(BaseModel):
 
 class BoxDecoder(Decoder):
     task = "detection"
-    # Whether a row of `every_anchor` stands for the same place whatever the picture.
-    rows_line_up: ClassVar[bool] = True
 
     score_threshold: Fraction = 0.25
     iou_threshold: Fraction = 0.45
@@ -63,7 +73,6 @@ class BoxDecoder(Decoder):
         """The boxes above the score threshold, in input pixels, each with its best class."""
 
     def every_anchor(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> Detections:
-        """The candidates with no threshold, by which a build measures small errors."""
         return self.model_copy(update={"score_threshold": -1.0}).candidates(outputs, input_hw)
 
     def decode(self, outputs: Sequence[Array], framing: Framing) -> Detections:

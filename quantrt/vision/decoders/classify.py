@@ -6,9 +6,9 @@ import numpy as np
 from pydantic import PositiveInt
 
 from quantrt.tensors import Array
-from quantrt.vision.classification import Classification
 from quantrt.vision.decoders.base import Activation, Decoder, activate
 from quantrt.vision.preprocess import Framing
+from quantrt.vision.results import Classification
 
 
 class Classify(Decoder):

@@ -91,7 +91,7 @@ class Final(_Decoded):
     outputs: tuple[Role, ...] = ()
     first_class: int = 0  # What the model calls class 0.
 
-    def knowing(self, output_names: Sequence[str]) -> "Final":
+    def with_output_names(self, output_names: Sequence[str]) -> "Final":
         if self.outputs:
             return self
         roles = tuple(
@@ -99,6 +99,8 @@ class Final(_Decoded):
             for name in output_names
         )
         return self.model_copy(update={"outputs": roles})
+
+    knowing = with_output_names  # The released name.
 
     def count_classes(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> None:
         self._parts(outputs)

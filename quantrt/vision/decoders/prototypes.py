@@ -11,9 +11,8 @@ from quantrt.tensors import Array
 from quantrt.vision.decoders.base import BoxDecoder
 from quantrt.vision.decoders.decoded import Rows
 from quantrt.vision.decoders.yolo import YoloV5, YoloV8
-from quantrt.vision.instances import Instances
 from quantrt.vision.preprocess import Framing
-from quantrt.vision.results import Detections
+from quantrt.vision.results import Detections, Instances
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,7 @@ class Semantic(Decoder):
     """The first output is logits, NCHW or NHWC, or an integer label map. Later outputs are auxiliary."""
 
     task = "segmentation"
+    takes_label_map = True
 
     type: str = "semantic"
     layout: Literal["NCHW", "NHWC"] | None = None

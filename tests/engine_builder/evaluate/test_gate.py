@@ -9,8 +9,6 @@ import onnx
 import pytest
 
 import quantrt as api
-from engine_builder.accuracy.boxes import BoxAgreement
-from engine_builder.accuracy.masks import MaskAgreement
 from engine_builder.data.samples import open_samples
 from engine_builder.evaluate.gate import Gate, gate_limits
 from engine_builder.ir.edit import Editor, bypass, tidy
@@ -22,6 +20,8 @@ from quantrt.errors import InputError, VerdictError
 from quantrt.spec.file import read_spec
 from quantrt.spec.pipeline import Pipeline
 from quantrt.vision.results import Detections, Segmentation
+from quantrt.vision.tasks.detection import BoxAgreement
+from quantrt.vision.tasks.segmentation import MaskAgreement
 from tests import networks
 from tests.commands import SAMPLES, quantrt
 from tests.graphs import built

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from quantrt.errors import InputError
-from quantrt.vision.decoders import decoder_class
 from quantrt.vision.decoders.base import MAX_CANDIDATES
 from quantrt.vision.preprocess import Preprocess, frame, preprocess
+from quantrt.vision.tasks import decoder_class
 
 INPUT_HW = (192, 256)
 CLASSES = 4

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from quantrt.vision.draw import draw
-from quantrt.vision.results import Detections, Segmentation
+from quantrt.vision.results import Detections, Segmentation, draw
 
 
 def black(height=200, width=300):

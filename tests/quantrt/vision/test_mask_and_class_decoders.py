@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from quantrt.spec.file import read_spec
-from quantrt.vision.decoders import decoder_class
 from quantrt.vision.preprocess import Preprocess, frame, preprocess
+from quantrt.vision.tasks import decoder_class
 from tests.quantrt.vision.masks import decode_rle
 
 INPUT_HW = (192, 256)

@@ -7,7 +7,7 @@ import pytest
 
 from quantrt.errors import InputError
 from quantrt.spec.file import read_spec
-from quantrt.vision.decoders import decoder_class
+from quantrt.vision.tasks import decoder_class
 from tests.quantrt.vision.test_box_decoders import (
     CLASSES,
     INPUT_HW,
@@ -131,8 +131,8 @@ FAMILIES = {
     "rt-detr-ultralytics": (preset("rt-detr-ultralytics"), centre_rows),
     "detr": (preset("detr"), lambda objects, _: queries(objects, True)),
     "rt-detr": (preset("rt-detr"), lambda objects, _: queries(objects, False)),
-    "ssd-tf-final": (preset("ssd-tf-final").knowing(TF_NAMES), tensorflow_final),
-    "final": (decoder_class("final")().knowing(["boxes", "labels", "scores"]), torchvision_final),
+    "ssd-tf-final": (preset("ssd-tf-final").with_output_names(TF_NAMES), tensorflow_final),
+    "final": (decoder_class("final")().with_output_names(["boxes", "labels", "scores"]), torchvision_final),
     "retinanet": (decoder_class("retinanet")(anchors=[GRID]), retinanet),
 }
 
@@ -174,6 +174,6 @@ def test_final_boxes_are_not_suppressed_again(family):
 
 def test_final_outputs_whose_names_say_nothing_are_asked_about():
     objects, _ = as_the_model_sees_them((270, 500), "stretch", "NCHW")
-    decoder = preset("ssd-tf-final").knowing([f"PostProcess:{index}" for index in range(4)])
+    decoder = preset("ssd-tf-final").with_output_names([f"PostProcess:{index}" for index in range(4)])
     with pytest.raises(InputError, match=r'\[1, 40, 4\], \[1, 40\].*outputs = \["boxes"'):
         decoder.count_classes(tensorflow_final(objects, "NCHW"), INPUT_HW)

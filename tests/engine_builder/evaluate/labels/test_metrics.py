@@ -4,10 +4,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from engine_builder.evaluate.labels.scoring import paired_scores
-from engine_builder.evaluate.labels.truth import Objects
-from engine_builder.evaluation.average_precision import AveragePrecision
-from engine_builder.evaluation.mean_iou import MeanIou, count_pixels
 from quantrt.vision.results import Detections
+from quantrt.vision.tasks.average_precision import AveragePrecision, Objects
+from quantrt.vision.tasks.segmentation import MeanIou, count_pixels
 
 A, B, NOWHERE = [0, 0, 10, 10], [20, 20, 30, 30], [50, 50, 60, 60]
 

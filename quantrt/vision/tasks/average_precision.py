@@ -7,18 +7,25 @@ import contextlib
 import io
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
-from engine_builder.evaluate.labels.truth import Objects
 from quantrt.tensors import Array
 from quantrt.vision.results import Detections
 
 MAX_BOXES = 100
 _RECALLS = np.linspace(0, 1, 101)
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    """One picture's true boxes, in its pixels as shown. A crowd is neither a hit nor a miss."""
+
+    boxes_xyxy: Array
+    class_ids: Array
+    crowd: Array
 
 
 class AveragePrecision:
@@ -67,6 +74,8 @@ class _Class:
 
 
 def _match(truths: Sequence[Objects], results: Sequence[Detections]) -> list[dict[str, Any]]:
+    from pycocotools.cocoeval import COCOeval  # A server never scores, and need not load it.
+
     wanted = _dataset([(each.boxes_xyxy, each.class_ids, each.crowd) for each in truths], "iscrowd")
     found = _dataset([(each.boxes_xyxy, each.class_ids, each.scores) for each in results], "score")
     with contextlib.redirect_stdout(io.StringIO()):
@@ -79,6 +88,8 @@ def _match(truths: Sequence[Objects], results: Sequence[Detections]) -> list[dic
 
 
 def _dataset(pictures: Sequence[tuple[Array, Array, Array]], last_column: str) -> Any:
+    from pycocotools.coco import COCO
+
     annotations: list[dict[str, Any]] = []
     for picture, columns in enumerate(pictures):
         for (x1, y1, x2, y2), class_id, last in zip(*(column.tolist() for column in columns), strict=True):
