@@ -1,4 +1,4 @@
-"""Draws seeded pictures for the sample models into a folder: draw_scenes.py FOLDER."""
+"""Draws seeded images for the sample models into a folder: draw_scenes.py FOLDER."""
 
 import sys
 from pathlib import Path

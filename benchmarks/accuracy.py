@@ -67,7 +67,7 @@ def build(name: str, effort: str, calib: Path, folder: Path, options: argparse.N
 
 
 def quantize(name: str, tool: str, job: Job, folder: Path, options: argparse.Namespace) -> dict[str, float]:
-    """The other tools get their inputs ready made, so they are not billed for reading pictures."""
+    """The other tools get their inputs ready made, so they are not billed for reading images."""
     inputs, samples = folder / "inputs.npy", open_samples(options.calib, job.inputs, job.pipeline)
     np.save(inputs, np.concatenate([feeds[job.inputs[0].name] for feeds in samples]))
     python = options.modelopt if tool == "modelopt" else sys.executable
@@ -168,19 +168,19 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("models", type=Path)
-    add("--calib", type=Path, required=True, help="calibration pictures, with no masks among them")
-    add("--data", type=Path, help="labelled pictures, as quantrt eval takes them")
+    add("--calib", type=Path, required=True, help="calibration images, with no masks among them")
+    add("--data", type=Path, help="labelled images, as quantrt eval takes them")
     add("--work", type=Path, required=True, help="where models and logs are left")
     add("--modelopt", type=Path, metavar="PYTHON", help="a Python that has ModelOpt")
     add("--only", nargs="+", choices=SPECS, help="these models alone")
     add("--tools", nargs="+", choices=TOOLS, default=TOOLS)
-    add("--max-samples", type=int, help="score on fewer pictures")
+    add("--max-samples", type=int, help="score on fewer images")
     add(
         "--memory",
         nargs="*",
         type=int,
         metavar="N",
-        help="build YOLOX from 64 and 640 pictures, or from N...",
+        help="build YOLOX from 64 and 640 images, or from N...",
     )
     options = parser.parse_args()
     if options.memory is None and options.data is None:

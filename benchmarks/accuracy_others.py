@@ -52,7 +52,7 @@ def quantize_with_ort(tool: str, copy: Path, inputs: np.ndarray, out: Path) -> N
         extra_options={
             "ActivationSymmetric": True,
             "QuantizeBias": False,
-            # Or it holds every activation of every picture at once. It must divide their number.
+            # Or it holds every activation of every image at once. It must divide their number.
             "CalibStridedMinMax": max(n for n in range(1, _STRIDE + 1) if len(inputs) % n == 0),
         },
     )

@@ -1,4 +1,4 @@
-"""What the gate measures on sound bundles and on broken variants of them, over sets of 16 pictures.
+"""What the gate measures on sound bundles and on broken variants of them, over sets of 16 images.
 
 python benchmarks/gate.py PICTURES BUNDLE...
 """

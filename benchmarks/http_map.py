@@ -47,13 +47,13 @@ def enlarged(path: Path, factor: int) -> bytes:
 
 
 def detect_all(url: str, truth: Any, images: Path, factor: int) -> list[dict[str, Any]]:
-    """Post every annotated picture, and return the detections in COCO's result format."""
+    """Post every annotated image, and return the detections in COCO's result format."""
     model = request_json(url, "/v1/models")["models"][0]
     category_ids = {category["name"]: category["id"] for category in truth.cats.values()}
     if model["task"] != "detection" or not category_ids.keys() & set(model["labels"]):
         raise InputError(f"'{model['name']}' detects none of the annotated categories. Check its labels.")
     results = []
-    for image in track(truth.imgs.values(), "Posting pictures", len(truth.imgs)):
+    for image in track(truth.imgs.values(), "Posting images", len(truth.imgs)):
         reply = request_json(url, model["route"] + QUERY, enlarged(images / image["file_name"], factor))
         for found in reply["detections"]:
             x1, y1, x2, y2 = (edge / factor for edge in found["box"])
@@ -80,11 +80,11 @@ def score(truth: Any, results: list[dict[str, Any]]) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("bundle", type=Path)
-    parser.add_argument("images", type=Path, help="the folder of pictures")
+    parser.add_argument("images", type=Path, help="the folder of images")
     parser.add_argument("annotations", type=Path, help="a COCO instances file")
     parser.add_argument("--backend", default="auto", help="as for quantrt serve")
     parser.add_argument("--no-scaled-decode", action="store_true", help="as for quantrt serve")
-    parser.add_argument("--enlarge", type=int, default=1, help="send each picture this many times as wide")
+    parser.add_argument("--enlarge", type=int, default=1, help="send each image this many times as wide")
     arguments = parser.parse_args()
     flags = [
         "--port",
@@ -101,7 +101,7 @@ def main() -> None:
         note(f"error: {error}")
         sys.exit(getattr(error, "exit_status", InputError.exit_status))
     mean_ap, ap50 = score(truth, results)
-    say(f"mAP {mean_ap:.2f}  AP50 {ap50:.2f}  ({len(results)} detections in {len(truth.imgs)} pictures)")
+    say(f"mAP {mean_ap:.2f}  AP50 {ap50:.2f}  ({len(results)} detections in {len(truth.imgs)} images)")
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ class Switch(Choice):
 
 
 class Form(Choice):
-    """What an engine takes: uint8 pictures, or the tensors of `model.onnx`."""
+    """What an engine takes: uint8 images, or the tensors of `model.onnx`."""
 
     PICTURES = "pictures"
     TENSORS = "tensors"

@@ -19,7 +19,7 @@ def announce(context: Context, listener: socket.socket) -> None:
         usage = (
             f"curl{key} --data-binary @picture.jpg {shlex.quote(url + route)}"
             if route
-            else "It has no decoder, so it takes tensors on /v2 and no pictures."
+            else "It has no decoder, so it takes tensors on /v2 and no images."
         )
         say(f"{_introduce(served)}\n  {usage}")
     if any(served.model.backend.name == "onnxruntime" for served in repository):

@@ -31,7 +31,7 @@ _SHOWN_HEADERS = (
 def create_app(context: Context) -> FastAPI:
     app = FastAPI(
         title="quantrt",
-        summary="Pictures in, boxes and masks out.",
+        summary="Images in, boxes and masks out.",
         version=__version__,
         docs_url=None,
         redoc_url=None,

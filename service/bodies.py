@@ -29,7 +29,7 @@ class BodyBudget:
             try:
                 body = await asyncio.wait_for(self._receive(request, take), timeout_s)
             except asyncio.TimeoutError:
-                fix = "Send a smaller picture, or raise --upload-timeout."
+                fix = "Send a smaller image, or raise --upload-timeout."
                 raise Refusal(
                     Cause.SLOW_UPLOAD, f"The body did not arrive in {timeout_s:g} s. {fix}"
                 ) from None

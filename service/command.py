@@ -37,9 +37,7 @@ Versions = Annotated[
     int, _flag("versions", "Serve this many of each model's newest versions; 0 is all.", min=0)
 ]
 AllowLoad = Annotated[bool, _flag("allow-load", "Let clients load and unload the models under the paths.")]
-Workers = Annotated[
-    int | None, _flag("workers", "Threads for picture work; else one a core.", min=1, max=256)
-]
+Workers = Annotated[int | None, _flag("workers", "Threads for image work; else one a core.", min=1, max=256)]
 MaxBatch = Annotated[int | None, _flag("max-batch", "The largest batch, below the model's own limit.", min=1)]
 MaxQueue = Annotated[int, _flag("max-queue", "Requests that may wait for one model. More get 429.", min=1)]
 RequestTimeout = Annotated[float, _seconds("request-timeout", "From a body's arrival to its reply.")]
@@ -52,7 +50,7 @@ StopDelay = Annotated[
 ]
 DrainTimeout = Annotated[int, _flag("drain-timeout", "Seconds for open requests to end at a stop.", min=1)]
 MaxBody = Annotated[int, _flag("max-body-mib", "The largest body or camera frame.", min=1, max=2047)]
-MaxPixels = Annotated[float, _flag("max-megapixels", "The largest picture.", min=0.01, max=170)]
+MaxPixels = Annotated[float, _flag("max-megapixels", "The largest image.", min=0.01, max=170)]
 ScaledDecode = Annotated[
     bool, typer.Option(help="Decode a large JPEG at 1/2, 1/4 or 1/8 size.", envvar="QUANTRT_SCALED_DECODE")
 ]
@@ -91,7 +89,7 @@ def serve(
     tls_key: TlsKey = None,
     access_log: AccessLog = False,
 ) -> None:
-    """Serve bundles over HTTP: pictures in, boxes, masks or classes out."""
+    """Serve bundles over HTTP: images in, boxes, masks or classes out."""
     flags: dict[str, Any] = dict(locals())
     flags.update(cors_origins=_origins(cors_origins or []), api_key=_key(api_key))
     from service.server import run

@@ -78,7 +78,7 @@ def explain(error: Exception) -> Refusal:
         return Refusal(Cause.CLIENT_GONE, "The client left before its upload ended.")
     if isinstance(error, MemoryError):
         return Refusal(
-            Cause.UNAVAILABLE, "The server is short of memory. Try again, or send a smaller picture."
+            Cause.UNAVAILABLE, "The server is short of memory. Try again, or send a smaller image."
         )
     return Refusal(Cause.INTERNAL, "The server failed on this request. Its log has the cause.")
 

@@ -30,7 +30,7 @@ def tune_process() -> None:
     # Requests fill the cores already, and OpenCV's own threads spin between calls.
     cv2.setNumThreads(1)
     if _glibc:
-        # Else each picture's buffers go back to the kernel, and the next pays a fault for every page.
+        # Else each image's buffers go back to the kernel, and the next pays a fault for every page.
         _glibc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _glibc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
         _glibc.mallopt(_M_ARENA_MAX, 1)

@@ -52,7 +52,7 @@ class Metrics:
         self._histograms_of = cache(lambda model: {one: self._durations.labels(model, one) for one in STAGES})
 
     def record_success(self, model: str, timings_ms: Sequence[Mapping[str, float]]) -> None:
-        """One request, with a timing for each of its pictures."""
+        """One request, with a timing for each of its images."""
         tally = self._count(model, 200)
         for timing_ms in timings_ms:
             tally.recent_ms.append([timing_ms[stage] for stage in STAGES])

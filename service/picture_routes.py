@@ -57,7 +57,7 @@ async def _answer(context: Context, task: Task, request: Request) -> Response:
         ticket = issue_ticket(context, parameters.timeout_s)
         upload = await unpacked(context, body, request.headers.get("content-type", ""))
         if upload.several and parameters.format not in _JSON_FORMATS:
-            raise InputError(f"format={parameters.format} gives one file. Send one picture in each request.")
+            raise InputError(f"format={parameters.format} gives one file. Send one image in each request.")
         outcome = await dispatch(
             context, target, lambda served: order(served).jobs(upload, ticket), request.receive
         )

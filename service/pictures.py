@@ -1,4 +1,4 @@
-"""One picture on its way through a model."""
+"""One image on its way through a model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from service.uploads import Upload, curl_hint
 
 @dataclass(frozen=True)
 class Order:
-    """What a request wants of each of its pictures."""
+    """What a request wants of each of its images."""
 
     served: ServedModel
     task: Task
@@ -48,7 +48,7 @@ class Order:
 def task_of(served: ServedModel) -> Task:
     if served.model.task is None:
         raise InputError(
-            f"'{served.name}' has no decoder, so it takes no pictures. "
+            f"'{served.name}' has no decoder, so it takes no images. "
             "Rebuild it with --preset or --config, or send tensors to its /v2 route."
         )
     return TASKS[served.model.task]
@@ -109,7 +109,7 @@ class PictureJob(Job):
                 picture, int(1e6 * settings.max_megapixels), self._needed if scaled else None
             )
         except PictureError as error:
-            which = f"Picture {self._index + 1}: " if self._upload.several else ""
+            which = f"Image {self._index + 1}: " if self._upload.several else ""
             raise PictureError(f"{which}{error}{curl_hint(picture, self._upload.content_type)}") from None
 
     def _needed(self, size_hw: Size) -> Size:

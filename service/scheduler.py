@@ -26,7 +26,7 @@ class Capacity:
 
 
 class Scheduler:
-    """`pool` does the picture work of every model."""
+    """`pool` does the image work of every model."""
 
     def __init__(
         self, pool: Executor, capacity: Capacity, usage: Usage, on_batch: Callable[[int], None]

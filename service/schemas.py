@@ -1,4 +1,4 @@
-"""The picture routes' parameters, and their bodies and replies as `/docs` shows them.
+"""The image routes' parameters, and their bodies and replies as `/docs` shows them.
 
 Replies are written by orjson, not through these classes; a test holds the two together.
 """
@@ -37,18 +37,18 @@ class DetectParameters(Parameters):
     )
     max_detections: int | None = Field(None, ge=1, le=MAX_CANDIDATES, description="Keep the best boxes only.")
     classes: list[str] = Field([], description="Keep these labels or ids only. Commas part them.")
-    format: Literal["json", "overlay"] = Field("json", description="overlay: the drawn picture, as JPEG.")
+    format: Literal["json", "overlay"] = Field("json", description="overlay: the drawn image, as JPEG.")
 
 
 class SegmentParameters(Parameters):
     format: Literal["json", "polygons", "png", "overlay"] = Field(
-        "json", description="json: COCO RLE. png: a grey image of class ids. overlay: the drawn picture."
+        "json", description="json: COCO RLE. png: a grey image of class ids. overlay: the drawn image."
     )
 
 
 class ClassifyParameters(Parameters):
     top_k: int | None = Field(None, ge=1, description="How many classes to give.")
-    format: Literal["json", "overlay"] = Field("json", description="overlay: the drawn picture, as JPEG.")
+    format: Literal["json", "overlay"] = Field("json", description="overlay: the drawn image, as JPEG.")
 
 
 class ImageSize(BaseModel):
@@ -98,7 +98,7 @@ class Segment(BaseModel):
 
 
 class SegmentReply(_Reply):
-    segments: list[Segment] = Field(description="One for each class in the picture, background included.")
+    segments: list[Segment] = Field(description="One for each class in the image, background included.")
 
 
 class ScoredClass(BaseModel):
@@ -125,7 +125,7 @@ PICTURE_BODY = {
     "requestBody": {
         "required": True,
         "description": (
-            "A picture file: JPEG, PNG, WebP, BMP, TIFF, GIF or PPM. Never a URL. Up to 16 go in form "
+            "An image file: JPEG, PNG, WebP, BMP, TIFF, GIF or PPM. Never a URL. Up to 16 go in form "
             'fields `files` or in a JSON list `images`, and their replies come as `{"results": [...]}`.'
         ),
         "content": {
@@ -139,7 +139,7 @@ PICTURE_BODY = {
 ERROR_REPLIES: dict[int | str, dict[str, Any]] = {
     status: {"model": ErrorReply, "description": meaning}
     for status, meaning in {
-        400: "The body holds no readable picture, or the model does another task.",
+        400: "The body holds no readable image, or the model does another task.",
         401: "The API key is missing or wrong.",
         403: "The caller may not do this.",
         404: "No such model or version.",

@@ -21,7 +21,7 @@ class ServedModel:
     location: Location
     model: Model
     scheduler: Scheduler
-    # The same one, unless tensors have an engine of their own: loading that must not hold up pictures.
+    # The same one, unless tensors have an engine of their own: loading that must not hold up images.
     tensor_scheduler: Scheduler
 
     @classmethod
@@ -65,7 +65,7 @@ class ServedModel:
 
     @property
     def route(self) -> str | None:
-        """The path that takes its pictures. None for a model of plain tensors."""
+        """The path that takes its images. None for a model of plain tensors."""
         return self._route("")
 
     @property

@@ -104,7 +104,7 @@ class _Stream:
                 take(len(frame))
                 upload = await unpacked(context, frame, "")
                 if upload.several:
-                    raise InputError("Send one picture in each message.")
+                    raise InputError("Send one image in each message.")
                 outcome = await dispatch(
                     context,
                     self._target,

@@ -1,4 +1,4 @@
-"""The pictures inside a request's body.
+"""The images inside a request's body.
 
 The bytes decide how a body is read, because clients so often send a wrong content type or none.
 """
@@ -20,7 +20,7 @@ from service.tasks import PARAMETER_NAMES
 
 MAX_PICTURES = 16
 
-_WAYS = "Send the picture as the raw body, as multipart field 'file', or as base64 in JSON field 'image'."
+_WAYS = "Send the image as the raw body, as multipart field 'file', or as base64 in JSON field 'image'."
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _OTHER_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{0,20}://", re.IGNORECASE)
 _FIRST_BOUNDARY = re.compile(rb"--([ -~]{1,200})\r\n")
@@ -43,7 +43,7 @@ def is_bare_picture(body: bytes) -> bool:
 
 
 def unpack(body: bytes, content_type: str) -> Upload:
-    """Find the picture files that a raw, multipart or JSON body carries."""
+    """Find the image files that a raw, multipart or JSON body carries."""
     started = time.perf_counter()
     found = _extract(body, content_type)
     pictures = found if isinstance(found, list) else [found]
@@ -51,7 +51,7 @@ def unpack(body: bytes, content_type: str) -> Upload:
 
 
 def curl_hint(picture: bytes, content_type: str) -> str:
-    """Advice for an unreadable picture that looks like one of the two usual slips with curl."""
+    """Advice for an unreadable image that looks like one of the two usual slips with curl."""
     if _FILE_NAME.fullmatch(picture[:1024]):
         return " It looks like a file's name: with curl, put @ before it."
     if "urlencoded" in content_type and b"\n" not in picture:  # -d drops every line-break byte.
@@ -75,7 +75,7 @@ def _extract(body: bytes, content_type: str) -> bytes | list[bytes]:
 
 def _check_count(count: int) -> None:
     if not 0 < count <= MAX_PICTURES:
-        raise InputError(f"The request has {count} pictures. Send from 1 to {MAX_PICTURES} in each.")
+        raise InputError(f"The request has {count} images. Send from 1 to {MAX_PICTURES} in each.")
 
 
 def _find_boundary(body: bytes, content_type: str) -> bytes | None:
@@ -111,7 +111,7 @@ def _from_json(body: bytes, encoding: str) -> bytes | list[bytes]:
         if "image" in fields or not isinstance(texts, list) or not all(isinstance(t, str) for t in texts):
             raise InputError("The field 'images' must be a list of strings, with no field 'image' beside it.")
         _check_count(len(texts))
-        return [_from_base64(text, f"Picture {index + 1}") for index, text in enumerate(texts)]
+        return [_from_base64(text, f"Image {index + 1}") for index, text in enumerate(texts)]
     if not isinstance(fields["image"], str):
         raise InputError(
             "The field 'image' must be one string: base64, or a data URL. A list goes in 'images'."
@@ -128,7 +128,7 @@ def _from_base64(text: str, what: str) -> bytes:
     try:
         return base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
     except ValueError as error:
-        raise InputError(f"{what} is not base64 ({error}). Encode the picture file's bytes.") from error
+        raise InputError(f"{what} is not base64 ({error}). Encode the image file's bytes.") from error
 
 
 def _check_fields(names: Collection[str], wanted: str, where: str) -> None:

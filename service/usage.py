@@ -58,7 +58,7 @@ class Usage:
                 "batch_stats": [
                     {
                         "batch_size": size,
-                        # Pictures are prepared and finished one by one, outside the batch.
+                        # Images are prepared and finished one by one, outside the batch.
                         "compute_input": asdict(_Sum(each.count)),
                         "compute_infer": asdict(each),
                         "compute_output": asdict(_Sum(each.count)),

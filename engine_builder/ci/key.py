@@ -23,7 +23,7 @@ _PATHS = ("model", "out", "calib", "cache", "config")
 # How protobuf spells the key that names the file of an external tensor.
 _LOCATION_KEY = b"\x0a\x08location"
 _OWN_SUFFIXES = (".py", ".toml", ".txt", ".css")
-# They decide how a picture is read and what the graph computes. Their distributions go by several names.
+# They decide how an image is read and what the graph computes. Their distributions go by several names.
 _LIBRARIES = ("numpy", "onnx", "opencv", "pillow", "polygraphy", "simplejpeg")
 
 
@@ -77,7 +77,7 @@ def _may_have_external_data(path: Path) -> bool:
 
 
 def _data(path: Path) -> list[tuple[str, str]]:
-    """In order, which decides the samples that are held out. In a folder, names tell masks from pictures."""
+    """In order, which decides the samples that are held out. In a folder, names tell masks from images."""
     in_folder = path.is_dir()
     return [
         (file.relative_to(path).as_posix() if in_folder else file.suffix, _content(file))

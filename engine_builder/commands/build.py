@@ -15,7 +15,7 @@ def build(
     model: Annotated[Path, Argument(help="An ONNX file, float or quantized in any dialect.")],
     out: Annotated[Path, Option(help="The bundle folder to write.")],
     calib: Annotated[
-        Path | None, Option(help="Typical inputs: a folder of pictures, a list file, a video, .npz or .npy.")
+        Path | None, Option(help="Typical inputs: a folder of images, a list file, a video, .npz or .npy.")
     ] = None,
     cache: Annotated[
         Path | None, Option(help="Take the ranges from TensorRT's or ONNX Runtime's calibration cache.")

@@ -29,11 +29,11 @@ def engine(
         BuilderChoice, Option("--engine", help="auto: TensorRT on a GPU, else TensorRT-RTX.")
     ] = BuilderChoice.AUTO,
     engine_dir: EngineDirFlag = None,
-    form: Annotated[Form | None, Option(help="[default: pictures, if the bundle has a decoder]")] = None,
+    form: Annotated[Form | None, Option(help="[default: images, if the bundle has a decoder]")] = None,
     precision: Annotated[
         Precision | None, Option(help="Build one to compare with; serve keeps the bundle's.")
     ] = None,
-    max_batch: Annotated[int | None, Option(min=1, max=4096, help="[default: 8 for pictures]")] = None,
+    max_batch: Annotated[int | None, Option(min=1, max=4096, help="[default: 8 for images]")] = None,
     shape: Annotated[
         list[str] | None,
         Option(metavar="NAME=MIN,OPT,MAX", help="Sizes for a free input, as in 1x3x640x640."),

@@ -21,7 +21,7 @@ from quantrt.options import BackendChoice
 
 def evaluate(
     bundle: Annotated[Path, Argument(help="A folder made by quantrt build.")],
-    data: Annotated[Path, Option(help="A folder of pictures, a list file, a video, .npz or .npy.")],
+    data: Annotated[Path, Option(help="A folder of images, a list file, a video, .npz or .npy.")],
     labels: Annotated[
         Path | None,
         Option(help="COCO JSON, or a folder of YOLO labels or mask PNGs. [default: found near the data]"),

@@ -25,7 +25,7 @@ def export(
     ] = None,
     size: Annotated[
         str | None,
-        Option(metavar="HEIGHTxWIDTH", help="The picture's size. [default: the model's usual one]"),
+        Option(metavar="HEIGHTxWIDTH", help="The image's size. [default: the model's usual one]"),
     ] = None,
     shape: Annotated[
         list[str] | None, Option(metavar="1x32", help="The whole shape of an input; once for each input.")

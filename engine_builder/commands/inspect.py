@@ -20,10 +20,10 @@ def inspect(
         str, Option(help=f"The TensorRT to check for: {', '.join(Target)}.")
     ] = Target.PORTABLE.value,
     calib: Annotated[
-        Path | None, Option(help="Inputs to try it on: a folder of pictures, a video, .npz or .npy.")
+        Path | None, Option(help="Inputs to try it on: a folder of images, a video, .npz or .npy.")
     ] = None,
-    preset: Annotated[str | None, Option(help="How pictures are prepared, by the name of a preset.")] = None,
-    config: Annotated[Path | None, Option(help="How pictures are prepared, as a spec in TOML.")] = None,
+    preset: Annotated[str | None, Option(help="How images are prepared, by the name of a preset.")] = None,
+    config: Annotated[Path | None, Option(help="How images are prepared, as a spec in TOML.")] = None,
     explain: Annotated[
         Path | None, Option(metavar="LOG", help="Turn the errors in a TensorRT log into causes and fixes.")
     ] = None,

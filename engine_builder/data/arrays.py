@@ -115,7 +115,7 @@ class ArrayFile:
         if stored.dtype != wanted and not interchangeable:
             raise InputError(
                 f"The array {found}, but the model takes {spec}. Save the values as the model takes them, "
-                "after pre-processing; or, for uint8 RGB pictures, add --preset or --config."
+                "after pre-processing; or, for uint8 RGB images, add --preset or --config."
             )
         if shape and spec.fits(shape[1:]):
             return _Column(key, shape[1:], shape[0])

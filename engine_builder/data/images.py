@@ -1,4 +1,4 @@
-"""Pictures and videos as sources of samples."""
+"""Images and videos as sources of samples."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ class VideoFile:
         self._frames = sum(1 for _ in self._grab())
         if not self._frames:
             raise InputError(
-                f"Cannot read a frame of the video '{path}'. Convert it to H.264 MP4, or to pictures."
+                f"Cannot read a frame of the video '{path}'. Convert it to H.264 MP4, or to images."
             )
 
     def __len__(self) -> int:
@@ -55,7 +55,7 @@ class VideoFile:
             capture.release()
 
 
-# Not "mask": that is also a usual name for a class of pictures.
+# Not "mask": that is also a usual name for a class of images.
 _NOT_PICTURES = {"masks", "segmentationclass", "segmentationobject", "annotations", "labels", "gt"}
 _NOT_PICTURES |= {"results", "predictions"}
 _MASK_MODES = ("P", "L", "1", "I", "I;16")
@@ -81,7 +81,7 @@ def without_masks(files: list[Path], root: Path) -> list[Path]:
 def describe_left_out(left_out: set[Path]) -> str:
     places = sorted({str(file.parent) for file in left_out})
     return (
-        f"Took {count(len(left_out), 'file')} for masks or drawings and not for pictures, "
+        f"Took {count(len(left_out), 'file')} for masks or drawings and not for images, "
         f"in: {', '.join(places[:5])}{', ...' if len(places) > 5 else ''}."
     )
 
@@ -92,5 +92,5 @@ def _is_flat_png(path: Path) -> bool:
     try:
         with Image.open(path, formats=["PNG"]) as image:
             return image.mode in _MASK_MODES
-    except Exception:  # It is named as unreadable when it is opened as a picture.
+    except Exception:  # It is named as unreadable when it is opened as an image.
         return False

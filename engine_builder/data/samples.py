@@ -89,14 +89,14 @@ def _spread(total: int, count: int) -> list[int]:
 def open_samples(
     path: Path, inputs: Sequence[TensorSpec], pipeline: Pipeline | None, limit: int = MAX_SAMPLES
 ) -> Samples:
-    """A folder, list file, picture, video, `.npz` or `.npy`. Over `limit` samples are thinned evenly."""
+    """A folder, list file, image, video, `.npz` or `.npy`. Over `limit` samples are thinned evenly."""
     found = list_files(path)
     paths = without_masks(found, path) if path.is_dir() else found
     if left_out := set(found) - set(paths):
         warn(describe_left_out(left_out))
     if pipeline is None and any(file.suffix.lower() not in _ARRAY_SUFFIXES for file in paths):
         raise InputError(
-            f"'{path}' holds pictures, but nothing says how the model wants them prepared. "
+            f"'{path}' holds images, but nothing says how the model wants them prepared. "
             "Add --preset NAME or --config FILE.toml, or pass arrays in an .npz file."
         )
     paths = [paths[index] for index in _spread(len(paths), limit)]
@@ -127,16 +127,14 @@ def _open(path: Path, inputs: Sequence[TensorSpec], pipeline: Pipeline | None) -
 
 def list_files(path: Path) -> list[Path]:
     if not path.exists():
-        raise InputError(
-            f"The data '{path}' does not exist. Pass a folder of pictures, a video, .npz or .npy."
-        )
+        raise InputError(f"The data '{path}' does not exist. Pass a folder of images, a video, .npz or .npy.")
     if path.is_dir():
         found = _walk(path)
     else:
         found = _listed(path) if path.suffix.lower() in _LIST_SUFFIXES else [path]
     if not found:
         raise InputError(
-            f"'{path}' is empty: it has no pictures, videos, .npz or .npy files. "
+            f"'{path}' is empty: it has no images, videos, .npz or .npy files. "
             "Give 50 or more inputs like those that the model will see."
         )
     return found

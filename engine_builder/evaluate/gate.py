@@ -121,7 +121,7 @@ class Gate:
             accuracy.reason = f"{samples} prove nothing: {doubt}."
             accuracy.advice = [
                 "Check that the preset is this model's, then its pre-processing (channel order, mean, std, "
-                "resize) and the pictures."
+                "resize) and the images."
             ]
         else:
             accuracy.verdict, accuracy.reason = "pass", f"It agrees with the source on {samples}."

@@ -6,7 +6,7 @@ from quantrt.bundle.manifest import Accuracy
 
 
 class Estimate(BaseModel):
-    """In percent, with a 95% confidence interval if there were enough pictures."""
+    """In percent, with a 95% confidence interval if there were enough images."""
 
     value: float
     interval: tuple[float, float] | None = None
@@ -34,7 +34,7 @@ class Labelled(BaseModel):
 
     def caption(self) -> str:
         intervals = ", with 95% intervals" if self.scores[0].source.interval else ""
-        pictures = f"{self.pictures} picture{'s' * (self.pictures != 1)}"
+        pictures = f"{self.pictures} image{'s' * (self.pictures != 1)}"
         return f"Scores on {pictures}{intervals}, by the {self.format} at {self.path}"
 
 

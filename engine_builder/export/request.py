@@ -26,7 +26,7 @@ class Request:
 
     def picture_hw(self, usual_hw: tuple[int, int]) -> tuple[int, int]:
         if self.shapes or self.example is not None:
-            raise InputError("This model takes one picture. Give its size with --size HEIGHTxWIDTH alone.")
+            raise InputError("This model takes one image. Give its size with --size HEIGHTxWIDTH alone.")
         return self.size_hw or usual_hw
 
 

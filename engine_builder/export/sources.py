@@ -117,7 +117,7 @@ def _example(request: Request, stored: Any) -> tuple[Any, ...]:
     if request.preset and (size_hw := read_spec(preset=request.preset).usual_size_hw):
         return (picture(size_hw),)
     raise InputError(
-        "The model does not say what input it takes. Give --size HEIGHTxWIDTH for a picture, "
+        "The model does not say what input it takes. Give --size HEIGHTxWIDTH for an image, "
         "or --shape 1x32 for each input."
     )
 

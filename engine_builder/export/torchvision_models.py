@@ -34,7 +34,7 @@ def torchvision_subject(name: str, request: Request) -> Subject:
         for n in models.list_models(kind)
     ]
     if (name := name.lower()) not in names:
-        raise InputError(f"torchvision has no picture model '{name}'.{advice(name, names)}")
+        raise InputError(f"torchvision has no image model '{name}'.{advice(name, names)}")
     published = models.get_model_weights(name)
     chosen = _published_weights(published, request.weights)
     model = _build(name, chosen, request)

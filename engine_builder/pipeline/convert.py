@@ -122,7 +122,7 @@ def _advice(options: BuildOptions, blamed: list[str]) -> list[str]:
         (bool(blamed), "Leave the layers to blame in float with --keep-float NAME."),
         (
             True,
-            "Give more pictures, like those that the model will see, and check the spec's pre-processing.",
+            "Give more images, like those that the model will see, and check the spec's pre-processing.",
         ),
         (True, "Or build with --precision fp16."),
     ]

@@ -86,12 +86,12 @@ def _next_steps(result: BuildResult) -> list[str]:
     steps = []
     if spec is not None and spec.task is not None:
         steps += [
-            (f"quantrt predict {bundle} PICTURE", "try it"),
+            (f"quantrt predict {bundle} IMAGE", "try it"),
             (f"quantrt serve {bundle}", "serve it over HTTP"),
         ]
     else:
         steps.append(
-            ("quantrt build ... --preset NAME", "to get boxes or masks from pictures, and to serve it")
+            ("quantrt build ... --preset NAME", "to get boxes or masks from images, and to serve it")
         )
     if result.engine is None or result.engine.flavour == "rtx":
         steps.append(

@@ -66,7 +66,7 @@ def _ask_for_a_spec(calib: Path, graph: gs.Graph) -> None:
     pictures = any(file.suffix.lower() not in (".npz", ".npy") for file in list_files(calib))
     if pictures and (proposed := _proposal(graph)):
         raise InputError(
-            f"'{calib}' holds pictures, but nothing says how the model wants them prepared. {proposed}\n"
+            f"'{calib}' holds images, but nothing says how the model wants them prepared. {proposed}\n"
             "Add --preset NAME or --config FILE.toml (see docs/specs.md), or pass arrays in an .npz file."
         )
 

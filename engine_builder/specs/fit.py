@@ -13,11 +13,11 @@ from quantrt.tensors import Tensors
 
 
 def fit_spec(draft: SpecDraft, graph: gs.Graph) -> Pipeline:
-    """The draft with the model's picture size and layout filled in."""
+    """The draft with the model's image size and layout filled in."""
     inputs = [tensor_spec(tensor) for tensor in graph.inputs]
     if len(inputs) != 1:
         raise InputError(
-            f"A spec describes one picture input, but the model takes {', '.join(map(str, inputs))}. "
+            f"A spec describes one image input, but the model takes {', '.join(map(str, inputs))}. "
             "Build it from arrays in an .npz file, with no spec."
         )
     preprocess = draft.spec.preprocess.fitted_to(inputs[0], draft.usual_size_hw)

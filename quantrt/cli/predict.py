@@ -23,8 +23,8 @@ _FROM_SPEC = "[default: the spec's]"
 
 def predict(
     bundle: Annotated[Path, typer.Argument(help="A folder made by quantrt build.")],
-    images: Annotated[list[Path], typer.Argument(help="Pictures, or folders of them.")],
-    out: Annotated[Path | None, typer.Option(help="Save drawn pictures here, as NAME.result.jpg.")] = None,
+    images: Annotated[list[Path], typer.Argument(help="Images, or folders of them.")],
+    out: Annotated[Path | None, typer.Option(help="Save drawn images here, as NAME.result.jpg.")] = None,
     as_json: JsonFlag = False,
     score_threshold: Annotated[float | None, typer.Option(help=f"The lowest score. {_FROM_SPEC}")] = None,
     iou_threshold: Annotated[float | None, typer.Option(help=f"The most overlap. {_FROM_SPEC}")] = None,
@@ -35,7 +35,7 @@ def predict(
     engine_dir: EngineDirFlag = None,
     allow_failed: AllowFailedFlag = False,
 ) -> None:
-    """Find boxes, masks or classes in pictures, with no server."""
+    """Find boxes, masks or classes in images, with no server."""
     if out is not None and bundle.is_dir() and out.resolve().is_relative_to(bundle.resolve()):
         raise InputError(f"'{out}' is inside the bundle, which is never changed. Choose another --out.")
     paths = [path for image in images for path in _pictures_in(image)]
@@ -51,7 +51,7 @@ def predict(
         note(f"{model.name}: {model.backend.description}")
         report = _predict_all(model, paths, settings, out, quiet=as_json)
     if not report["results"]:
-        raise InputError("No picture could be read. Give JPEG, PNG, WebP, BMP, TIFF, GIF or PPM files.")
+        raise InputError("No image could be read. Give JPEG, PNG, WebP, BMP, TIFF, GIF or PPM files.")
     if as_json:
         say_json(report)
 
@@ -63,7 +63,7 @@ def _pictures_in(path: Path) -> list[Path]:
         file for file in path.iterdir() if file.suffix.lower() in PICTURE_SUFFIXES and file.name[0] != "."
     ]
     if not found:
-        warn(f"The folder '{path}' holds no pictures.")
+        warn(f"The folder '{path}' holds no images.")
     return sorted(found)
 
 
@@ -80,7 +80,7 @@ def _predict_all(
         try:
             prediction = model.predict(path, **settings)
         except PictureError as error:
-            warn(f"Skipped a picture. {error}")
+            warn(f"Skipped an image. {error}")
             skipped.append({"file": str(path), "error": str(error)})
             continue
         if target:
@@ -93,7 +93,7 @@ def _predict_all(
 
 
 def _drawing_paths(paths: Sequence[Path], out: Path) -> Iterator[Path]:
-    """A file in `out` for each picture, which is neither an input nor another picture's drawing."""
+    """A file in `out` for each image, which is neither an input nor another image's drawing."""
     taken = {_identity(path) for path in paths}
     for path in paths:
         # File names end at 255 bytes.

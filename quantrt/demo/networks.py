@@ -29,7 +29,7 @@ class _RuntimeQuantize(Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(_context: Any, x: Tensor) -> Tensor:
-        # One scale per picture, because the exported model sees one picture at a time.
+        # One scale per image, because the exported model sees one image at a time.
         low, high = x.amin((1, 2, 3), keepdim=True), x.amax((1, 2, 3), keepdim=True)
         scale = torch.maximum(low / -128, high / 127)
         return (x / scale).round_().mul_(scale)
@@ -148,7 +148,7 @@ def box_iou(first_xyxy: Tensor, second_xyxy: Tensor) -> Tensor:
 
 
 def detection_loss(grids: tuple[Tensor, Tensor], objects: Tensor) -> Tensor:
-    """`objects` has a row of (picture, class, x1, y1, x2, y2) for each shape in the batch."""
+    """`objects` has a row of (image, class, x1, y1, x2, y2) for each shape in the batch."""
     boxes, logits = decode_grids(grids)
     picture, class_id, truth = objects[:, 0].long(), objects[:, 1].long(), objects[:, 2:]
     # Zero logits decode to the anchors. Every anchor near the best one learns the shape: with a single

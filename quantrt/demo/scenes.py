@@ -1,4 +1,4 @@
-"""Generated pictures of coloured shapes, with their boxes and masks: what the sample models know."""
+"""Generated images of coloured shapes, with their boxes and masks: what the sample models know."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SUBPIXEL_BITS = 4
 
 @dataclass(frozen=True)
 class Scene:
-    """A picture and its ground truth. `label_map` is 0 on the background and `class_id + 1` on a shape."""
+    """An image and its ground truth. `label_map` is 0 on the background and `class_id + 1` on a shape."""
 
     rgb: NDArray[np.uint8]
     boxes_xyxy: NDArray[np.float32]
@@ -80,7 +80,7 @@ def _place(
     taken_xyxy: list[NDArray[np.float64]],
     size_hw: tuple[int, int],
 ) -> NDArray[np.float64] | None:
-    """Move the outline to a free spot inside the picture, or return None if none turns up."""
+    """Move the outline to a free spot inside the image, or return None if none turns up."""
     gap_px = 0.03 * min(size_hw)
     extent = outline.max(axis=0)
     for _ in range(_PLACEMENT_TRIES):

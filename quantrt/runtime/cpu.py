@@ -23,7 +23,7 @@ def cpu_session(model: Path | bytes, *, threads: int | None = None, optimize: bo
     options.intra_op_num_threads = threads or 0
     # Fused integer kernels saturate on x86 CPUs without VNNI, by up to half the range.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
-    # Spinning workers would take the cores that picture decoding needs.
+    # Spinning workers would take the cores that image decoding needs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

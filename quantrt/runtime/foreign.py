@@ -1,4 +1,4 @@
-"""Engines that other tools built: a folder with one engine file and, for pictures, a `spec.toml`."""
+"""Engines that other tools built: a folder with one engine file and, for images, a `spec.toml`."""
 
 import json
 import struct
@@ -29,7 +29,7 @@ _LONGEST_PREFIX = 16 << 20
 class ForeignBackend(GpuBackend):
     @property
     def max_batch(self) -> int:
-        """A picture engine with a free first axis on every tensor is taken to run a batch along it."""
+        """An image engine with a free first axis on every tensor is taken to run a batch along it."""
         free = all(spec.shape[:1] == (FREE,) for spec in (*self.inputs, *self.outputs))
         return min(shapes.max[0] for shapes in self.profile.values()) if free else 1
 
@@ -106,10 +106,10 @@ def _declared_precision(metadata: dict[str, Any]) -> Precision:
 
 
 def _fit(draft: SpecDraft, backend: GpuBackend, metadata: dict[str, Any]) -> Spec:
-    """The draft with the engine's picture size, tried on one picture."""
+    """The draft with the engine's image size, tried on one image."""
     if len(backend.inputs) != 1:
         raise InputError(
-            f"A spec describes one picture input, but the engine takes {', '.join(map(str, backend.inputs))}."
+            f"A spec describes one image input, but the engine takes {', '.join(map(str, backend.inputs))}."
         )
     image, decoder = backend.inputs[0], draft.spec.decoder
     preprocess, usual = draft.spec.preprocess.fitted_to(image, None), backend.profile[image.name].opt

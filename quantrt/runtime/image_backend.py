@@ -1,4 +1,4 @@
-"""A bundle on TensorRT: an engine for pictures, and one for the tensors of `model.onnx` once it is wanted."""
+"""A bundle on TensorRT: an engine for images, and one for the tensors of `model.onnx` once it is wanted."""
 
 import threading
 from collections.abc import Mapping

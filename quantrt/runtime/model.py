@@ -139,7 +139,7 @@ class Model:
         """The pre- and post-processing around `infer`."""
         if self._pipeline is None:
             raise InputError(
-                f"'{self.name}' was built without a spec, so it takes tensors and not pictures. "
+                f"'{self.name}' was built without a spec, so it takes tensors and not images. "
                 "Rebuild it with --preset or --config."
             )
         return self._pipeline

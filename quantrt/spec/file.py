@@ -30,7 +30,7 @@ Table = dict[str, Any]
 class SpecDraft:
     """A spec that has not met its model yet.
 
-    A preset's labels and picture size are only its family's usual ones, so they yield to the model.
+    A preset's labels and image size are only its family's usual ones, so they yield to the model.
     """
 
     spec: Spec

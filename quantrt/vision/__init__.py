@@ -1,1 +1,1 @@
-"""Pictures in, boxes and masks out: one implementation for calibration, scoring and serving."""
+"""Images in, boxes and masks out: one implementation for calibration, scoring and serving."""

@@ -1,4 +1,4 @@
-"""Picture files to RGB arrays, turned and flattened as a viewer shows them."""
+"""Image files to RGB arrays, turned and flattened as a viewer shows them."""
 
 import io
 import os
@@ -48,7 +48,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class PictureError(InputError):
-    """This picture cannot be used, though the next one may be."""
+    """This image cannot be used, though the next one may be."""
 
 
 def decode_image(data: bytes) -> Array:
@@ -59,12 +59,12 @@ def decode_image(data: bytes) -> Array:
 def decode_scaled(
     data: bytes, max_pixels: int = MAX_PIXELS, needed_hw: Callable[[Size], Size] | None = None
 ) -> tuple[Array, Size]:
-    """Return the pixels, and the picture's own height and width.
+    """Return the pixels, and the image's own height and width.
 
     Given `needed_hw`, a JPEG is decoded at 1/2, 1/4 or 1/8 size if that covers `needed_hw(own size)`.
     """
     if not data:
-        raise PictureError("The picture is empty. Save or copy it again.")
+        raise PictureError("The image is empty. Save or copy it again.")
     if size_hw := plain_size(data):
         _check_size(size_hw, max_pixels)
         if quick := decode_jpeg(data, size_hw, None, needed_hw):
@@ -80,7 +80,7 @@ def decode_scaled(
 
 def read_image(path: Path) -> Array:
     try:
-        return decode_image(read_bytes(path, "picture", MAX_FILE_BYTES))
+        return decode_image(read_bytes(path, "image", MAX_FILE_BYTES))
     except PictureError as error:
         raise PictureError(f"Cannot read '{path}'. {error}") from error
     except InputError as error:
@@ -98,7 +98,7 @@ def as_rgb(source: ImageSource) -> Array:
         return read_image(Path(source))
     if not isinstance(source, np.ndarray):
         raise PictureError(
-            f"A picture is a path, bytes, a Pillow image or an array, not {type(source).__name__}."
+            f"An image is a path, bytes, a Pillow image or an array, not {type(source).__name__}."
         )
     if (
         source.dtype != np.uint8
@@ -107,7 +107,7 @@ def as_rgb(source: ImageSource) -> Array:
         or source.shape[2:] not in ((), (3,), (4,))
     ):
         found = f"{source.dtype} {show_shape(source.shape)}"
-        raise PictureError(f"A picture array must be uint8 RGB [height, width, 3], but this is {found}.")
+        raise PictureError(f"An image array must be uint8 RGB [height, width, 3], but this is {found}.")
     return np.ascontiguousarray(source) if source.shape[2:] == (3,) else _to_rgb(Image.fromarray(source))
 
 
@@ -122,7 +122,7 @@ def _explained_failures(data: bytes = b"", max_pixels: int = MAX_PIXELS) -> Iter
     except UnidentifiedImageError as error:
         raise _unidentified(data) from error
     except Exception as error:  # Pillow's parsers raise many types on damaged files.
-        raise PictureError(f"The picture is damaged or cut off ({error}). Save or copy it again.") from error
+        raise PictureError(f"The image is damaged or cut off ({error}). Save or copy it again.") from error
 
 
 def _check_size(size: Size, max_pixels: int) -> None:
@@ -132,23 +132,23 @@ def _check_size(size: Size, max_pixels: int) -> None:
 
 def _too_large(max_pixels: int) -> PictureError:
     return PictureError(
-        f"The picture is over the limit of {max_pixels / 1e6:g} million pixels, "
+        f"The image is over the limit of {max_pixels / 1e6:g} million pixels, "
         f"or of {MAX_SIDE} on a side. Scale it down."
     )
 
 
 def _unidentified(data: bytes) -> PictureError:
     if data.startswith((b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*")):
-        return PictureError("The picture is damaged or cut off in its header. Save or copy it again.")
+        return PictureError("The image is damaged or cut off in its header. Save or copy it again.")
     kind = next((name for mark, name in _SIGNATURES.items() if mark in data[:16]), None)
     advice = f" It is {kind}: convert it to JPEG or PNG." if kind else ""
-    return PictureError(f"This is not a picture in a supported format ({', '.join(FORMATS)}).{advice}")
+    return PictureError(f"This is not an image in a supported format ({', '.join(FORMATS)}).{advice}")
 
 
 def _upright_turn(image: Image.Image) -> Image.Transpose | None:
     try:
         return _TURNS.get(image.getexif().get(_EXIF_ORIENTATION, 1))
-    except Exception:  # Viewers show a picture whose metadata is damaged, and so do we.
+    except Exception:  # Viewers show an image whose metadata is damaged, and so do we.
         return None
 
 
@@ -157,7 +157,7 @@ def _to_rgb(image: Image.Image) -> Array:
     if (turn := _upright_turn(image)) is not None:
         image = image.transpose(turn)
     if image.mode == "F":
-        raise PictureError("The picture's pixels are floats of unknown range. Save it with 8 or 16 bits.")
+        raise PictureError("The image's pixels are floats of unknown range. Save it with 8 or 16 bits.")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255, not scale it.
         image = Image.fromarray((np.asarray(image).astype(np.int32).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:

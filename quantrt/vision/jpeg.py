@@ -50,12 +50,12 @@ def plain_size(data: bytes) -> _Size | None:
 def decode_jpeg(
     data: bytes, stored_hw: _Size, turn: Image.Transpose | None, needed_hw: Callable[[_Size], _Size] | None
 ) -> tuple[Array, _Size] | None:
-    """The upright pixels and the upright picture's own size. None leaves the file to Pillow."""
+    """The upright pixels and the upright image's own size. None leaves the file to Pillow."""
     swapped, flip = (False, None) if turn is None else _ARRAY_TURNS[turn]
     size_hw, shrink = stored_hw[::-1] if swapped else stored_hw, 1
     if needed_hw:
         room = min(own / needed for own, needed in zip(size_hw, needed_hw(size_hw), strict=True))
-        # Only a factor that divides both sides keeps the picture's edges where they are.
+        # Only a factor that divides both sides keeps the image's edges where they are.
         shrink = next((n for n in (8, 4, 2) if n <= room and not size_hw[0] % n + size_hw[1] % n), 1)
     least = {"min_height": stored_hw[0] // shrink, "min_width": stored_hw[1] // shrink} if shrink > 1 else {}
     try:

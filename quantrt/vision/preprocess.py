@@ -1,4 +1,4 @@
-"""A picture to the model's input tensor, and the way back to the picture's pixels."""
+"""An image to the model's input tensor, and the way back to the image's pixels."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
@@ -58,7 +58,7 @@ class Preprocess(BaseModel):
     @property
     def size_hw(self) -> tuple[int, int]:
         if self.height is None or self.width is None:
-            raise InputError("The model takes any picture size. Set height and width under [preprocess].")
+            raise InputError("The model takes any image size. Set height and width under [preprocess].")
         return self.height, self.width
 
     def fitted_to(self, tensor: TensorSpec, usual_size_hw: tuple[int, int] | None) -> "Preprocess":
@@ -75,9 +75,7 @@ class Preprocess(BaseModel):
 
     def _layout_of(self, tensor: TensorSpec) -> str:
         if len(tensor.shape) != 4 or tensor.dtype not in ("float32", "float16", "uint8", "int8"):
-            raise InputError(
-                f"The input {tensor} is no batch of pictures. Build it from arrays, with no spec."
-            )
+            raise InputError(f"The input {tensor} is no batch of images. Build it from arrays, with no spec.")
         channels = 1 if self.channel_order == "GRAY" else 3
         found = {"NCHW": tensor.shape[1], "NHWC": tensor.shape[3]}
         found = {layout: size for layout, size in found.items() if self.layout in (None, layout)}
@@ -98,7 +96,7 @@ class Preprocess(BaseModel):
 
 @dataclass(frozen=True)
 class Framing:
-    """Where the picture lies in the model's input: input pixel = picture pixel * factor + offset."""
+    """Where the image lies in the model's input: input pixel = image pixel * factor + offset."""
 
     image_hw: tuple[int, int]
     input_hw: tuple[int, int]
@@ -111,7 +109,7 @@ class Framing:
         return np.asarray(np.minimum(np.maximum(boxes, 0), 2 * self.image_hw[::-1]), np.float32)
 
     def for_size(self, image_hw: tuple[int, int]) -> "Framing":
-        """The same input, for the picture of which this one's was a scaled copy."""
+        """The same input, for the image of which this one's was a scaled copy."""
         factor_xy = (
             self.factor_xy[0] * self.image_hw[1] / image_hw[1],
             self.factor_xy[1] * self.image_hw[0] / image_hw[0],
@@ -136,7 +134,7 @@ def frame(image_hw: tuple[int, int], settings: Preprocess) -> Framing:
 
 
 def preprocess(rgb: Array, settings: Preprocess, dtype: str) -> tuple[Array, Framing]:
-    """Return a batch of one picture, and its framing."""
+    """Return a batch of one image, and its framing."""
     framing = frame((rgb.shape[0], rgb.shape[1]), settings)
     in_bytes, order = dtype in ("int8", "uint8"), settings.channel_order
     # OpenCV would copy a view slowly. NumPy reads one as fast as any array.

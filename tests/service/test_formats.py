@@ -1,4 +1,4 @@
-"""Filters, reply formats, several pictures, and pictures as people send them."""
+"""Filters, reply formats, several images, and images as people send them."""
 
 import base64
 import io
@@ -67,7 +67,7 @@ def test_several_pictures_get_their_own_replies_in_order(client):
         for reply, scene in zip(client.post(DETECT, **way).json()["results"], scenes, strict=True):
             assert_finds_the_shapes(reply, scene)
     assert len(client.post(DETECT, files={"files": JPEG}).json()["results"]) == 1
-    assert "Picture 2: " in client.post(DETECT, files=[("file", JPEG), ("file", b"x")]).json()["error"]
+    assert "Image 2: " in client.post(DETECT, files=[("file", JPEG), ("file", b"x")]).json()["error"]
     assert "one file" in client.post(f"{SEGMENT}?format=png", json={"images": texts}).json()["error"]
 
 

@@ -84,9 +84,7 @@ def test_with_nothing_but_a_failed_bundle_serve_and_predict_exit_1(tmp_path):
     edit_manifest(bundle, accuracy={"verdict": "fail", "reason": "Its boxes differ."})
     assert "--allow-failed" in quantrt("serve", bundle, *CPU, status=1).stderr
     assert "--allow-failed" in quantrt("predict", bundle, os.devnull, status=1).stderr
-    assert (
-        "not pictures" in quantrt("predict", bundle, os.devnull, "--allow-failed", *CPU[2:], status=2).stderr
-    )
+    assert "not images" in quantrt("predict", bundle, os.devnull, "--allow-failed", *CPU[2:], status=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The page and /docs in Chromium. QUANTRT_SCREENSHOTS names a folder for pictures of them."""
+"""The page and /docs in Chromium. QUANTRT_SCREENSHOTS names a folder for images of them."""
 
 import base64
 import json

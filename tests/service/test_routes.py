@@ -72,7 +72,7 @@ def test_wrong_requests_say_what_is_right(client):
     assert_error(client.get(DETECT), 405, "Use POST")
     assert client.get(DETECT).headers["allow"] == "POST"
     assert_error(client.post(DETECT), 400, "no body")
-    assert_error(client.post(DETECT, content=b"hello"), 400, "not a picture")
+    assert_error(client.post(DETECT, content=b"hello"), 400, "not an image")
     assert_error(client.post(DETECT, content=JPEG[:2000]), 400, "cut off")
 
 

@@ -60,8 +60,8 @@ def test_a_form_may_start_with_a_line_break():
 
 REFUSALS = {
     "has no field 'file' .found: 'image'": form((b"image", FILE)),
-    "has 17 pictures": form(*[(b"file", FILE)] * 17),
-    "has 0 pictures": b'{"images": []}',
+    "has 17 images": form(*[(b"file", FILE)] * 17),
+    "has 0 images": b'{"images": []}',
     "list of strings": b'{"images": [1]}',
     "no closing boundary": form((b"file", FILE))[:-20],
     "more than 32 parts": form(*[(b"a", b"")] * 33),

@@ -45,7 +45,7 @@ def write_model(folder: Path, model: TritonModel, manifest: Manifest) -> None:
         (staging / CONFIG).write_text(config, encoding="ascii")
         if labels:
             (staging / LABELS).write_bytes("".join(f"{label}\n" for label in labels).encode())
-        # Triton neither prepares pictures nor decodes outputs, so its clients need the spec.
+        # Triton neither prepares images nor decodes outputs, so its clients need the spec.
         fields = {"model_sha256", "precision", "inputs", "outputs", "spec", "accuracy", "versions"}
         (staging / RECORD).write_text(manifest.model_dump_json(indent=1, include=fields), encoding="utf-8")
 

@@ -61,7 +61,7 @@ class _File(_Record):
 
 
 def find_coco(folders: Sequence[Path], pictures: Sequence[Path]) -> Path | None:
-    """The one COCO file in `folders` or their annotations/ that lists any of the pictures."""
+    """The one COCO file in `folders` or their annotations/ that lists any of the images."""
     names = {part.lower() for part in common_folder(pictures).parts[-2:]} - set(PICTURE_FOLDERS)
     files = [
         file
@@ -73,9 +73,7 @@ def find_coco(folders: Sequence[Path], pictures: Sequence[Path]) -> Path | None:
     for group in ([file for file in files if names & set(file.stem.lower().split("_"))], files):
         found = [file for file in group if _looks_like_coco(file) and _records(_parse(file), pictures, file)]
         if len(found) > 1:
-            raise InputError(
-                f"Both '{found[0]}' and '{found[1]}' label these pictures. Choose with --labels."
-            )
+            raise InputError(f"Both '{found[0]}' and '{found[1]}' label these images. Choose with --labels.")
         if found:
             return found[0]
     return None
@@ -88,9 +86,9 @@ def read_coco(
     records = _records(file, pictures, path)
     if not records:
         listed = f"It names files like '{file.images[0].file_name}'" if file.images else "It names no files"
-        raise InputError(f"'{path}' lists none of the pictures. {listed}: check --data and --labels.")
+        raise InputError(f"'{path}' lists none of the images. {listed}: check --data and --labels.")
     if absent := len(file.images) - len(records):
-        notes.append(f"The data lacks {count(absent, 'picture')} of the {len(file.images)} in '{path}'.")
+        notes.append(f"The data lacks {count(absent, 'image')} of the {len(file.images)} in '{path}'.")
     classes = match_classes({each.id: each.name for each in file.categories}, labels, path, notes)
     annotations = defaultdict(list)
     for annotation in file.annotations:
@@ -144,13 +142,13 @@ def _faults(file: _File) -> Iterator[str]:
     for index, each in enumerate(file.annotations):
         if each.category_id not in categories:
             yield f"annotations[{index}] has category_id {each.category_id}, which is not in categories"
-    # Annotations of pictures that were cut from the list are usual; none that fits is a fault.
+    # Annotations of images that were cut from the list are usual; none that fits is a fault.
     if file.annotations and not any(each.image_id in images for each in file.annotations):
         yield "no annotation has the image_id of any of the images"
 
 
 def _records(file: _File, pictures: Sequence[Path], path: Path) -> dict[Path, _Image]:
-    """Each picture takes the record whose path has the longest ending in common with its own."""
+    """Each image takes the record whose path has the longest ending in common with its own."""
     by_ending = defaultdict(list)
     for image in file.images:
         for ending in _endings(image.file_name):
@@ -165,7 +163,7 @@ def _records(file: _File, pictures: Sequence[Path], path: Path) -> dict[Path, _I
         (length, picture), *others = sorted(claims[image.id], reverse=True)
         if picture in records or (others and others[0][0] == length):
             raise InputError(
-                f"'{picture.name}' stands for more than one picture in the data or in '{path}'. "
+                f"'{picture.name}' stands for more than one image in the data or in '{path}'. "
                 "Rename them, or put their folders in file_name."
             )
         records[picture] = image

@@ -30,7 +30,7 @@ def open_data(
         files = _only_pictures(files, path, labels, notes)
     if limit and len(files) > limit:
         files = [files[(2 * index + 1) * len(files) // (2 * limit)] for index in range(limit)]
-    # File by file, so that equal pictures all stay: each has labels of its own.
+    # File by file, so that equal images all stay: each has labels of its own.
     parts, skipped = [], {}
     for file in track(list(dict.fromkeys(files)), f"Reading {path}"):
         try:
@@ -49,12 +49,12 @@ def open_data(
 
 
 def picture_paths(samples: Samples) -> list[Path]:
-    """Only picture files can have labels: frames and arrays have no name to find them by."""
+    """Only image files can have labels: frames and arrays have no name to find them by."""
     return [file.path for file, _ in samples.items if isinstance(file, PictureFile)]
 
 
 def absolute(path: Path) -> Path:
-    """With links kept: labels lie beside the link to a picture, not beside its target."""
+    """With links kept: labels lie beside the link to an image, not beside its target."""
     return Path(os.path.normpath(path.absolute()))
 
 

@@ -1,4 +1,4 @@
-"""Where the label file of each picture lies."""
+"""Where the label file of each image lies."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from quantrt.errors import InputError
 def find_label_files(
     pictures: Sequence[Path], given: Path | None, folders: Sequence[str], endings: Sequence[str]
 ) -> dict[Path, Path]:
-    """Picture -> its label file, in the folder `given`, or else in one of the usual `folders`."""
+    """Image -> its label file, in the folder `given`, or else in one of the usual `folders`."""
     found: dict[Path, Path] = {}
     owners: dict[Path, Path] = {}
     taken = set(map(absolute, pictures))
@@ -27,7 +27,7 @@ def find_label_files(
         if owners.setdefault(file, picture) != picture:
             raise InputError(
                 f"Both '{owners[file]}' and '{picture}' would take their labels from '{file}'. "
-                "Rename one, or give the labels the same subfolders as the pictures."
+                "Rename one, or give the labels the same subfolders as the images."
             )
         found[picture] = file
     return found
@@ -38,7 +38,7 @@ def common_folder(files: Sequence[Path]) -> Path:
 
 
 def _below(folder: Path, picture: Path) -> Iterator[Path]:
-    """The labels may repeat any number of the picture's innermost folders."""
+    """The labels may repeat any number of the image's innermost folders."""
     parts = picture.parent.parts[1:]
     for start in range(len(parts) + 1):
         yield folder.joinpath(*parts[start:])
@@ -52,7 +52,7 @@ def _around(picture: Path, folders: Sequence[str]) -> Iterator[Path]:
             yield Path(*parts[: marks[-1]], name, *parts[marks[-1] + 1 :])
         yield picture.parent / name
     yield picture.parent
-    # Pictures in a folder of any name, beside the labels' folder. With images/ there, those are its labels.
+    # Images in a folder of any name, beside the labels' folder. With images/ there, those are its labels.
     above = picture.parent.parent
     if not any((above / name).is_dir() for name in (*PICTURE_FOLDERS, "JPEGImages")):
         yield from (above / name for name in folders)

@@ -1,4 +1,4 @@
-"""Labels of pictures with an EXIF rotation: some tools label the stored pixels, others the shown ones."""
+"""Labels of images with an EXIF rotation: some tools label the stored pixels, others the shown ones."""
 
 from pathlib import Path
 
@@ -23,14 +23,14 @@ _TURNS = {
 Turn = tuple[bool, bool, bool]
 _UPRIGHT: Turn = (False, False, False)
 _AMBIGUOUS = (
-    "Some pictures have an EXIF rotation that keeps their size: labels are read as a viewer shows them."
+    "Some images have an EXIF rotation that keeps their size: labels are read as a viewer shows them."
 )
 
 
 def turn_of_labels(
     picture: Path, shown_hw: tuple[int, int], labelled_hw: tuple[int, int], origin: Path, notes: list[str]
 ) -> Turn:
-    """What brings labels made at `labelled_hw` onto the picture as it is shown."""
+    """What brings labels made at `labelled_hw` onto the image as it is shown."""
     turn = _exif_turn(picture)
     if labelled_hw == shown_hw:
         if turn != _UPRIGHT and (not turn[0] or shown_hw[0] == shown_hw[1]) and _AMBIGUOUS not in notes:
@@ -40,7 +40,7 @@ def turn_of_labels(
         return turn
     raise InputError(
         f"'{picture}' is {shown_hw[1]}x{shown_hw[0]}, but its labels in '{origin}' are for "
-        f"{labelled_hw[1]}x{labelled_hw[0]}. Give the pictures at the size at which they were labelled."
+        f"{labelled_hw[1]}x{labelled_hw[0]}. Give the images at the size at which they were labelled."
     )
 
 
@@ -60,5 +60,5 @@ def _exif_turn(picture: Path) -> Turn:
     try:
         with Image.open(picture) as image:
             return _TURNS.get(image.getexif().get(_EXIF_ORIENTATION, 1), _UPRIGHT)
-    except Exception:  # Damaged metadata turns nothing when the picture is read, either.
+    except Exception:  # Damaged metadata turns nothing when the image is read, either.
         return _UPRIGHT

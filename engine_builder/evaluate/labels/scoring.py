@@ -37,17 +37,17 @@ def find_truth(
     if pipeline is None or task.annotations is None or not pictures:
         if given:
             raise InputError(
-                "Labels need picture files, and a bundle that gives boxes or masks. Drop --labels."
+                "Labels need image files, and a bundle that gives boxes or masks. Drop --labels."
             )
         return None
     reader = _READERS[task.annotations]
     truth, wanted = reader.read(data, pictures, given, pipeline.spec.labels, notes), reader.formats
     if truth is None and given:
-        raise InputError(f"'{given}' has no {wanted} for pictures like '{pictures[0].name}'. Check --labels.")
+        raise InputError(f"'{given}' has no {wanted} for images like '{pictures[0].name}'. Check --labels.")
     if truth is None:
         notes.append(f"Found no {wanted}. Give --labels for {task.score_name}.")
     elif unlabelled := len(pictures) - len(truth.pictures):
-        notes.append(f"Not scored, for lack of labels: {count(unlabelled, 'picture')}.")
+        notes.append(f"Not scored, for lack of labels: {count(unlabelled, 'image')}.")
     return truth
 
 

@@ -12,5 +12,5 @@ T = TypeVar("T")
 class Truth(Generic[T]):
     format: str
     path: Path
-    # Picture -> its labels, given its height and width as shown. Pictures that are not here are not scored.
+    # Image -> its labels, given its height and width as shown. Images that are not here are not scored.
     pictures: Mapping[Path, Callable[[tuple[int, int]], T]]

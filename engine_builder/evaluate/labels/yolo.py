@@ -1,4 +1,4 @@
-"""Boxes from YOLO text labels: a file for each picture, a line for each object."""
+"""Boxes from YOLO text labels: a file for each image, a line for each object."""
 
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "data.yaml", "datase
 _MAX_CLASSES = 100_000
 _SLACK = 0.05  # Tools let boxes stand a little over the edge.
 
-Row = tuple[int, Array]  # A class, and corners as shares of the picture.
+Row = tuple[int, Array]  # A class, and corners as shares of the image.
 
 
 def read_yolo(
@@ -33,7 +33,7 @@ def read_yolo(
     folder = common_folder(list(files.values()))
     known, classes = _classes(folder, labels, notes)
     if bare := len(pictures) - len(files):
-        notes.append(f"Counted {count(bare, 'picture')} with no label file as having no objects.")
+        notes.append(f"Counted {count(bare, 'image')} with no label file as having no objects.")
     rows = {picture: read_rows(file, known) for picture, file in files.items()}
     readers = {picture: partial(_objects, rows.get(picture, []), classes) for picture in pictures}
     return Truth("YOLO text", folder, readers)

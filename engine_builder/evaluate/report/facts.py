@@ -12,7 +12,7 @@ MEANINGS = {
     "box_iou": "Mean overlap of matched boxes",
     "score_drift": "How far the scores of matched boxes moved",
     "mask_iou": "Mean overlap of the masks of matched boxes",
-    "top1_agreement": "Share of pictures with the same best class, weighted by its lead",
+    "top1_agreement": "Share of images with the same best class, weighted by its lead",
     "top_score_error": "How far the best class's score moved",
     "pixel_agreement": "Share of pixels with the same class",
     "class_iou": "Overlap of the two masks, averaged over classes",

@@ -1,4 +1,4 @@
-"""The pictures on which the bundle differs most from its source, side by side."""
+"""The images on which the bundle differs most from its source, side by side."""
 
 import base64
 from collections.abc import Sequence
@@ -17,13 +17,13 @@ _MAX_SIDE = 480
 
 def pictures_section(worst: Sequence[Comparison] | None, labels: Sequence[str]) -> Element:
     """`worst` is None where the user's data must stay out."""
-    title = "Worst pictures"
+    title = "Worst images"
     if worst is None:
         return section(title, remark("Left out, as --no-probe keeps your data out of the bundle."))
     pairs = [_pair(each, each.sample.rgb, labels) for each in worst if each.sample.rgb is not None]
     if not pairs:
-        return section(title, remark("The gate compared no pictures."))
-    return section(title, remark("The held-out pictures on which the two models differ most."), *pairs)
+        return section(title, remark("The gate compared no images."))
+    return section(title, remark("The held-out images on which the two models differ most."), *pairs)
 
 
 def _pair(comparison: Comparison, rgb: Array, labels: Sequence[str]) -> Element:

@@ -47,7 +47,7 @@ class Distortion:
         boxes = [(wanted, found) for wanted, found in boxes if len(wanted) == len(found)]
         raw_weight = 0 if self._sorted_rows else _RAW_WEIGHT_IN_DETECTION
         energy = sum(float(wanted.scores @ wanted.scores) for wanted, _ in boxes)
-        if energy > 1:  # Else the source sees nothing in these pictures.
+        if energy > 1:  # Else the source sees nothing in these images.
             raw = sum(_box_error(*pair) for pair in boxes) / energy + raw_weight * raw
         return raw if np.isfinite(raw) else np.inf
 

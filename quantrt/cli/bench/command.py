@@ -12,7 +12,7 @@ from quantrt.options import BackendChoice, Precision
 
 def bench(
     bundle: Annotated[Path, Argument(help="A bundle, or a folder with an engine that was built elsewhere.")],
-    image: Annotated[Path | None, Option(help="A typical picture.  [default: a made-up 1080p JPEG]")] = None,
+    image: Annotated[Path | None, Option(help="A typical image.  [default: a made-up 1080p JPEG]")] = None,
     runs: Annotated[int, Option(min=1, max=1_000_000, help="Requests to time.")] = 100,
     warm_up: Annotated[int, Option(min=0, max=1_000_000, help="Requests to run first.")] = 10,
     compare: Annotated[bool, Option(help="On a GPU, build and time an FP16 engine beside INT8.")] = True,
@@ -28,7 +28,7 @@ def bench(
     from quantrt.runtime.model import Model, open_model
     from quantrt.runtime.tensorrt.backend import BundleBackend
 
-    picture = read_bytes(image, "picture", 1 << 28) if image else made_up_picture()
+    picture = read_bytes(image, "image", 1 << 28) if image else made_up_picture()
     with open_model(
         bundle, backend=backend, threads=threads, engine_dir=engine_dir, allow_failed=True
     ) as model:

@@ -11,11 +11,11 @@ from quantrt.options import BackendChoice
 
 def demo(
     keep: Annotated[bool, typer.Option("--keep", help="Leave the server up until Ctrl-C.")] = False,
-    out: Annotated[Path, typer.Option(help="The folder for bundles and pictures.")] = Path("quantrt-demo"),
+    out: Annotated[Path, typer.Option(help="The folder for bundles and images.")] = Path("quantrt-demo"),
     port: Annotated[int, typer.Option(min=0, max=65535, help="The server's port; 0 picks a free one.")] = 0,
     backend: BackendFlag = BackendChoice.AUTO,
 ) -> None:
-    """Build two sample models, serve them, and send each a picture. Needs no network."""
+    """Build two sample models, serve them, and send each an image. Needs no network."""
     from quantrt.cli.demo.tour import run_tour
 
     run_tour(out, port, backend, keep=keep)

@@ -42,7 +42,7 @@ def run_tour(out: Path, port: int, backend: BackendChoice, *, keep: bool) -> Non
     say("[1/4] The sample detector was trained for INT8, but computes its scales at run time.\n")
     run_command("inspect", _sample("detector.onnx"), statuses=(0, 1))
 
-    say(f"\n[2/4] Build it, and a float segmenter, from {CALIBRATION_SCENES} generated pictures.")
+    say(f"\n[2/4] Build it, and a float segmenter, from {CALIBRATION_SCENES} generated images.")
     rng = np.random.default_rng(0)
     for index in range(CALIBRATION_SCENES):
         write_whole(out / "calibration" / f"{index:02}.jpg", to_jpeg(make_scene(rng).rgb))
@@ -55,7 +55,7 @@ def run_tour(out: Path, port: int, backend: BackendChoice, *, keep: bool) -> Non
     say("\n[3/4] Serve both bundles.\n")
     chosen = [] if backend == BackendChoice.AUTO else ["--backend", backend]
     with running_server(*(out / name for name in _MODELS), "--port", port, *chosen) as server:
-        say("\n[4/4] Send them pictures that they have not seen.")
+        say("\n[4/4] Send them images that they have not seen.")
         _send_scenes(server.url, rng)  # First, so that the reply on show is not a cold one.
         _show_results(server.url, out, rng)
         _show_latency(server.url)
@@ -124,7 +124,7 @@ def _send_scenes(url: str, rng: np.random.Generator) -> None:
 
 
 def _show_latency(url: str) -> None:
-    say(f"\nLatency in ms over {TIMED_REQUESTS + 1} pictures each, from {url}/v1/stats")
+    say(f"\nLatency in ms over {TIMED_REQUESTS + 1} images each, from {url}/v1/stats")
     say(f"  {'model':<11}{'backend':<13}{'inference p50':>13}{'total p50':>11}{'total p95':>11}")
     for model in request_json(url, "/v1/stats")["models"]:
         inference, total = model["latency_ms"]["inference"], model["latency_ms"]["total"]

@@ -48,7 +48,7 @@ class EngineOptions(BaseModel, frozen=True):
     precision: Precision
     profile: dict[str, ShapeRange]  # For the inputs of `model.onnx`.
     form: Form = Form.TENSORS
-    spec_sha256: str | None = None  # A picture engine holds the spec's normalization.
+    spec_sha256: str | None = None  # An image engine holds the spec's normalization.
     settings: Settings = Settings()
 
     @classmethod

@@ -41,7 +41,7 @@ class Decoder(BaseModel):
 
     @abstractmethod
     def decode(self, outputs: Sequence[Array], framing: Framing) -> Result:
-        """Decode the first picture of the batch."""
+        """Decode the first image of the batch."""
 
     def with_output_names(self, output_names: Sequence[str]) -> "Decoder":
         """Return the decoder with any settings that follow from the model's output names filled in."""

@@ -1,4 +1,4 @@
-"""Classification: the best classes of the whole picture."""
+"""Classification: the best classes of the whole image."""
 
 from collections.abc import Sequence
 

@@ -57,7 +57,7 @@ class Boxes(_Decoded):
 
 
 class Rows(_Decoded):
-    """[batch, n, 6] of box, score and class, or YOLOv7's [n, 7] of picture, box, class and score."""
+    """[batch, n, 6] of box, score and class, or YOLOv7's [n, 7] of image, box, class and score."""
 
     rows_line_up = False
 

@@ -91,7 +91,7 @@ class Binary(Decoder):
 
     def count_classes(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> int:
         height, width = self._plane(outputs).shape
-        # A detector's table of boxes is one plane too, but not of the picture's proportions.
+        # A detector's table of boxes is one plane too, but not of the image's proportions.
         if not 0.5 < (height / width) / (input_hw[0] / input_hw[1]) < 2:
             raise self.misfit(outputs, "one plane with the proportions of the input")
         return 2

@@ -1,4 +1,4 @@
-"""COCO's mAP under any weighting of the pictures.
+"""COCO's mAP under any weighting of the images.
 
 pycocotools matches the boxes once. Only the sums are redone for each resampling, which it cannot do.
 """
@@ -21,7 +21,7 @@ _RECALLS = np.linspace(0, 1, 101)
 
 @dataclass(frozen=True, eq=False)
 class Objects:
-    """One picture's true boxes, in its pixels as shown. A crowd is neither a hit nor a miss."""
+    """One image's true boxes, in its pixels as shown. A crowd is neither a hit nor a miss."""
 
     boxes_xyxy: Array
     class_ids: Array
@@ -36,7 +36,7 @@ class AveragePrecision:
         self._classes = [_Class(matches) for matches in by_class.values()]
 
     def __call__(self, weights: Array) -> dict[str, Array]:
-        """One value for each row of `weights`, which says how often each picture counts."""
+        """One value for each row of `weights`, which says how often each image counts."""
         table = np.array([each.average_precision(weights) for each in self._classes])
         present = np.isfinite(table[:, 0]).sum(axis=0)
         with np.errstate(invalid="ignore"):
@@ -45,7 +45,7 @@ class AveragePrecision:
 
 
 class _Class:
-    """One class's boxes from all pictures, best first."""
+    """One class's boxes from all images, best first."""
 
     def __init__(self, matches: Sequence[dict[str, Any]]) -> None:
         order = np.argsort(-np.concatenate([match["dtScores"] for match in matches]), kind="mergesort")

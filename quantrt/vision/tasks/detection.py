@@ -149,7 +149,7 @@ class BoxAgreement(Agreement):
         return self.threshold / 3
 
     def add(self, source: Detections, bundle: Detections) -> float:
-        """Count one picture, and return how badly the two differ on it."""
+        """Count one image, and return how badly the two differ on it."""
         served, claimed = source[source.scores > self.threshold], bundle[bundle.scores > self.threshold]
         scores, ious = _match(served, bundle)
         confirmed = _match(claimed, source)[1] > 0

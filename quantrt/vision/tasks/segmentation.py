@@ -113,7 +113,7 @@ def outline_classes(label_map: Array, labels: Sequence[str]) -> list[dict[str, A
 
 @dataclass
 class MaskAgreement(Agreement):
-    """Areas are shares of their picture, so that large pictures do not outweigh small ones."""
+    """Areas are shares of their image, so that large images do not outweigh small ones."""
 
     _pictures: int = 0
     _source: dict[int, float] = field(default_factory=lambda: defaultdict(float))
@@ -121,7 +121,7 @@ class MaskAgreement(Agreement):
     _both: dict[int, float] = field(default_factory=lambda: defaultdict(float))
 
     def add(self, source: Segmentation, bundle: Segmentation) -> float:
-        """Count one picture, and return how badly the two differ on it."""
+        """Count one image, and return how badly the two differ on it."""
         same = source.label_map == bundle.label_map
         self._pictures += 1
         parts: list[tuple[dict[int, float], Array]] = [
@@ -177,7 +177,7 @@ class MeanIou:
         self._counts = np.stack(padded, axis=1).astype(np.float64)
 
     def __call__(self, weights: Array) -> dict[str, Array]:
-        """One value for each row of `weights`, which says how often each picture counts."""
+        """One value for each row of `weights`, which says how often each image counts."""
         truth, found, both = weights @ self._counts
         ious = both / np.maximum(truth + found - both, 1)
         with np.errstate(invalid="ignore"):

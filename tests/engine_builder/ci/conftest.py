@@ -9,7 +9,7 @@ from tests.networks import Network
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    """A user's checkout, as the working folder: a tiny classifier, its spec and its pictures."""
+    """A user's checkout, as the working folder: a tiny classifier, its spec and its images."""
     folder = tmp_path / "my project"
     (folder / "my pictures").mkdir(parents=True)
     net, rng = Network(), np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""The picture graphs of the reference models: built by TensorRT-RTX, and run beside `model.onnx`."""
+"""The image graphs of the reference models: built by TensorRT-RTX, and run beside `model.onnx`."""
 
 from pathlib import Path
 

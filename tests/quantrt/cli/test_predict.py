@@ -33,7 +33,7 @@ def test_the_listing_is_readable_and_writes_nothing(detector_bundle, picture, tm
 
 def test_unreadable_pictures_among_good_ones_are_skipped_by_name(detector_bundle, picture, tmp_path):
     (tmp_path / "cut.jpg").write_bytes(JPEG[:999])
-    (tmp_path / "notes.txt").write_text("A folder's other files are not pictures to begin with.")
+    (tmp_path / "notes.txt").write_text("A folder's other files are not images to begin with.")
     done = quantrt("predict", detector_bundle, tmp_path, tmp_path / "missing.png", "--json", *CPU)
     report = json.loads(done.stdout)
     (result,) = report["results"]
@@ -45,7 +45,7 @@ def test_unreadable_pictures_among_good_ones_are_skipped_by_name(detector_bundle
 
 def test_no_readable_picture_is_an_error(detector_bundle, tmp_path):
     done = quantrt("predict", detector_bundle, tmp_path / "missing.png", "--json", *CPU, status=2)
-    assert "No picture could be read" in done.stderr and done.stdout == ""
+    assert "No image could be read" in done.stderr and done.stdout == ""
 
 
 def test_a_bad_threshold_stops_the_run_and_is_not_blamed_on_a_picture(detector_bundle, picture):

@@ -13,7 +13,7 @@ from tests.doubles.bundles import make_bundle
 from tests.doubles.machines import require_pycuda, run_program
 from tests.quantrt.runtime import programs
 
-# In the plugin's form: the count hides the last row. The scores follow the picture.
+# In the plugin's form: the count hides the last row. The scores follow the image.
 EFFICIENT_NMS = """g (float[1,3,32,32] x)
     => (int32[1,1] count, float[1,3,4] boxes, float[1,3] scores, int32[1,3] classes)
     <int32[1,1] n = {2}, float[1,3,4] b = {0,0,16,8, 0,0,16,9, 1,1,2,2}, int32[1,3] c = {1,1,0}> {

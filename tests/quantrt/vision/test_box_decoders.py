@@ -1,4 +1,4 @@
-"""Known boxes, written as each family's outputs, must come back in the picture's own pixels."""
+"""Known boxes, written as each family's outputs, must come back in the image's own pixels."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Pictures as people save them give the pixels that a viewer shows."""
+"""Images as people save them give the pixels that a viewer shows."""
 
 import io
 import random
@@ -59,7 +59,7 @@ GREY_FILES = {
     "16-bit PGM": cv2.imencode(".pgm", DEEP_GREY)[1].tobytes(),
     "16-bit big-endian TIFF": saved(Image.fromarray(DEEP_GREY.astype(">u2")), "TIFF"),
 }
-# How a camera stores the upright picture under each EXIF orientation.
+# How a camera stores the upright image under each EXIF orientation.
 STORED = {
     1: RGB,
     2: RGB[:, ::-1],
@@ -109,8 +109,8 @@ def test_a_truncated_file_is_refused_and_not_half_shown(form):
     ("data", "cause"),
     [
         (b"", "empty"),
-        (b"<svg/>", "not a picture in a supported format"),
-        (saved(PICTURE, "PCX"), "not a picture in a supported format"),
+        (b"<svg/>", "not an image in a supported format"),
+        (saved(PICTURE, "PCX"), "not an image in a supported format"),
         (saved(Image.new("F", (4, 4), 0.5), "TIFF"), "floats"),
         (png_header(8001, 8000), "64 million pixels"),
         (png_header(60_000, 60_000), "64 million pixels"),

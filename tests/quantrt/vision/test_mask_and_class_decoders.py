@@ -1,4 +1,4 @@
-"""Painted masks through a non-square picture and back, and classes."""
+"""Painted masks through a non-square image and back, and classes."""
 
 import cv2
 import numpy as np
@@ -18,7 +18,7 @@ FRAMINGS = [
 
 
 def painted(image_hw, resize):
-    """Two discs in the picture, and logits for each at a quarter of the input's size."""
+    """Two discs in the image, and logits for each at a quarter of the input's size."""
     rgb = np.zeros((*image_hw, 3), np.uint8)
     cv2.circle(rgb, (90, 100), 70, (255, 0, 0), -1)
     cv2.circle(rgb, (230, 190), 60, (0, 255, 0), -1)

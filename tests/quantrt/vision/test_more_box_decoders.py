@@ -76,7 +76,7 @@ def final_rows(objects, layout):
 
 def yolov7_rows(objects, layout):
     rows = table(objects, lambda box, i, score: [0, *corners(*box), i, score], 7)[0]
-    return [np.vstack([rows, [1, 5, 5, 50, 50, 1, 0.99]])]  # The last is another picture's.
+    return [np.vstack([rows, [1, 5, 5, 50, 50, 1, 0.99]])]  # The last is another image's.
 
 
 def centre_rows(objects, layout):

@@ -72,7 +72,7 @@ def test_the_model_gives_layout_and_size_and_the_preset_fills_what_is_free(keys,
         ({}, (1, 1, 20, 30), 'channel_order = "GRAY"'),
         ({}, (FREE,) * 4, "Set layout"),
         ({"layout": "NHWC"}, (1, 3, 20, 30), "Set layout"),
-        ({}, (1, 128), "no batch of pictures"),
+        ({}, (1, 128), "no batch of images"),
         ({}, (1, 3, FREE, FREE), "Set height and width"),
     ],
 )

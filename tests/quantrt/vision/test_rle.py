@@ -6,7 +6,7 @@ from tests.quantrt.vision.masks import decode_rle
 
 
 def random_label_map(rng):
-    """Runs from one pixel to a whole picture long, so that counts need one to four characters."""
+    """Runs from one pixel to a whole image long, so that counts need one to four characters."""
     height, width = rng.choice([1, 2, 7, 60, 400], 2)
     lengths = np.ceil(rng.random(200) ** 4 * rng.choice([2, 40, 3000, 200_000])).astype(int)
     classes = rng.choice([0, 1, 2, 255, 300][: rng.integers(1, 6)], 200).astype(np.uint16)

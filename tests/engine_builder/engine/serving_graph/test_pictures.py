@@ -1,4 +1,4 @@
-"""The picture graph equals `model.onnx` plus the steps that the CPU would take."""
+"""The image graph equals `model.onnx` plus the steps that the CPU would take."""
 
 import numpy as np
 import pytest

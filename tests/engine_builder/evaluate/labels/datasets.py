@@ -32,7 +32,7 @@ def write_dataset(root, pictures=10):
 
 
 def touch(root, *names, mode="RGB"):
-    """Small pictures, or empty files where the name is not a picture's."""
+    """Small images, or empty files where the name is not an image's."""
     for path in (root / name for name in names):
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.suffix in (".jpg", ".png"):

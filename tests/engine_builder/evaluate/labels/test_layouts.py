@@ -63,7 +63,7 @@ def test_equal_names_need_their_folders(tmp_path):
     write_coco(tmp_path / "x.json", "day/a.jpg", "night/a.jpg")
     assert list(discover(tmp_path)[1].pictures) == pictures
     write_coco(tmp_path / "x.json", "a.jpg")
-    with pytest.raises(InputError, match="more than one picture"):
+    with pytest.raises(InputError, match="more than one image"):
         discover(tmp_path)
     with pytest.raises(InputError, match="would take their labels from"):
         discover(tmp_path, labels=touch(tmp_path, "flat/a.txt")[0].parent)
@@ -75,7 +75,7 @@ def test_two_label_files_need_a_choice_and_a_wrong_choice_is_refused(tmp_path):
         write_coco(tmp_path / f"{name}.json", picture)
     with pytest.raises(InputError, match="Choose with --labels"):
         discover(tmp_path)
-    with pytest.raises(InputError, match="lists none of the pictures"):
+    with pytest.raises(InputError, match="lists none of the images"):
         discover(tmp_path, labels=tmp_path / "z.json")
     with pytest.raises(InputError, match="has no mask PNGs"):
         discover(tmp_path, "semantic", tmp_path)
