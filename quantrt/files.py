@@ -9,7 +9,7 @@ from pathlib import Path
 from quantrt.errors import InputError
 
 MAX_TEXT_BYTES = 16 << 20
-PICTURE_SUFFIXES = {
+IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif"),
     *(".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"),
 }

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from quantrt.console import printable
 from quantrt.errors import InputError, QuantrtError
-from quantrt.vision.images import PictureError
+from quantrt.vision.images import ImageError
 from service.bodies import discard_body
 from service.context import Context
 from service.logs import log, trace
@@ -69,9 +69,7 @@ def explain(error: Exception) -> Refusal:
     if isinstance(error, ValidationError):
         return Refusal(Cause.BAD_PARAMETER, _explain_parameter(error))
     if isinstance(error, InputError):
-        return Refusal(
-            Cause.BAD_PICTURE if isinstance(error, PictureError) else Cause.BAD_REQUEST, str(error)
-        )
+        return Refusal(Cause.BAD_PICTURE if isinstance(error, ImageError) else Cause.BAD_REQUEST, str(error))
     if isinstance(error, QuantrtError):
         return Refusal(Cause.BACKEND, str(error))
     if isinstance(error, ClientDisconnect):

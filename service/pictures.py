@@ -9,7 +9,7 @@ from quantrt.runtime.model import Model
 from quantrt.tensors import Array, Tensors
 from quantrt.vision.decoders import Decoder
 from quantrt.vision.draw import to_jpeg
-from quantrt.vision.images import PictureError, Size, decode_scaled
+from quantrt.vision.images import ImageError, Size, decode_scaled
 from quantrt.vision.preprocess import frame
 from quantrt.vision.results import draw
 from service.jobs import Answer, Job, Ticket
@@ -108,9 +108,9 @@ class PictureJob(Job):
             return decode_scaled(
                 picture, int(1e6 * settings.max_megapixels), self._needed if scaled else None
             )
-        except PictureError as error:
+        except ImageError as error:
             which = f"Image {self._index + 1}: " if self._upload.several else ""
-            raise PictureError(f"{which}{error}{curl_hint(picture, self._upload.content_type)}") from None
+            raise ImageError(f"{which}{error}{curl_hint(picture, self._upload.content_type)}") from None
 
     def _needed(self, size_hw: Size) -> Size:
         return frame(size_hw, self._model.pipeline.spec.preprocess).content_hw

@@ -40,7 +40,7 @@ def judge_outputs(record: EngineRecord, allow_unverified: bool) -> Check:
 
 def judge_latency(bundle: Bundle, engine_dir: Path, options: JobOptions) -> Check:
     """Never cached: it is the machine of today that must meet the budget."""
-    from quantrt.cli.bench.measure import made_up_picture, measure
+    from quantrt.cli.bench.measure import measure, synthetic_jpeg
     from quantrt.runtime.image_backend import open_on_gpu
     from quantrt.runtime.model import Model
 
@@ -48,7 +48,7 @@ def judge_latency(bundle: Bundle, engine_dir: Path, options: JobOptions) -> Chec
     if budget_ms is None:
         return skipped("latency", "No budget was set: give --max-latency-ms.")
     with Model(bundle, open_on_gpu(bundle, engine_dir)) as model, working("Timing"):
-        timed = measure(model, bundle.manifest.precision, made_up_picture(), runs=_RUNS, warm_up=_WARM_UP)
+        timed = measure(model, bundle.manifest.precision, synthetic_jpeg(), runs=_RUNS, warm_up=_WARM_UP)
     p95_ms = timed.stages[options.latency_stage].p95_ms
     stages = ", ".join(f"{name} {stage.p95_ms:.2f}" for name, stage in timed.stages.items())
     return judged(

@@ -14,7 +14,7 @@ from quantrt.options import Calibrator, Choice, EngineChoice, Form, Precision
 if TYPE_CHECKING:
     from quantrt.bundle import Bundle
     from quantrt.runtime.tensorrt.engines import Builder, Engine
-    from quantrt.runtime.tensorrt.options import Settings
+    from quantrt.runtime.tensorrt.options import EngineSettings
 
 
 class BuilderChoice(Choice):
@@ -61,10 +61,10 @@ def engine(
     from engine_builder.engine.store import ensure_engine
     from quantrt.bundle import Bundle
     from quantrt.runtime.tensorrt.engines import save_settings
-    from quantrt.runtime.tensorrt.options import EngineOptions, Settings
+    from quantrt.runtime.tensorrt.options import EngineOptions, EngineSettings
 
     opened = Bundle.open(bundle)
-    given = Settings(
+    given = EngineSettings(
         max_batch=max_batch,
         shapes=parse_shapes(shape or [], opened.manifest),
         workspace_mib=workspace,
@@ -84,18 +84,18 @@ def engine(
 
 
 def _settle(
-    bundle: "Bundle", engine_dir: Path | None, given: "Settings", *, forget: bool
-) -> tuple["Settings", bool]:
+    bundle: "Bundle", engine_dir: Path | None, given: "EngineSettings", *, forget: bool
+) -> tuple["EngineSettings", bool]:
     """The settings to build with, and whether they must be saved."""
     from engine_builder.engine.settings import with_digests
     from quantrt.runtime.tensorrt.engines import engine_folder, saved_settings
-    from quantrt.runtime.tensorrt.options import Settings
+    from quantrt.runtime.tensorrt.options import EngineSettings
 
     if (folder := engine_folder(engine_dir)).resolve().is_relative_to(bundle.path.resolve()):
         raise InputError(
             f"'{folder}' is inside the bundle, which is never changed. Choose another --engine-dir."
         )
-    if forget or given != Settings():
+    if forget or given != EngineSettings():
         return with_digests(given, bundle), True
     saved = saved_settings(bundle.manifest, engine_dir)
     if listed := saved.model_dump_json(exclude_defaults=True, exclude={"ranges_sha256"})[1:-1]:

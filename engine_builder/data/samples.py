@@ -13,7 +13,7 @@ from engine_builder.data.arrays import ArrayFile
 from engine_builder.data.images import PictureFile, VideoFile, describe_left_out, without_masks
 from quantrt.console import track, warn
 from quantrt.errors import InputError
-from quantrt.files import PICTURE_SUFFIXES, read_text, sha256_of
+from quantrt.files import IMAGE_SUFFIXES, read_text, sha256_of
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Array, Tensors, TensorSpec
 from quantrt.vision.preprocess import Framing
@@ -149,7 +149,7 @@ def _walk(folder: Path) -> list[Path]:
         visited.add(Path(root).resolve())
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         found += [Path(root, name) for name in sorted(names) if not name.startswith(".")]
-    visual = PICTURE_SUFFIXES | _UNREAD_PICTURE_SUFFIXES | _VIDEO_SUFFIXES
+    visual = IMAGE_SUFFIXES | _UNREAD_PICTURE_SUFFIXES | _VIDEO_SUFFIXES
     pictures = [file for file in found if file.suffix.lower() in visual]
     return pictures or [file for file in found if file.suffix.lower() in _ARRAY_SUFFIXES]
 

@@ -8,12 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from engine_builder.engine import job as files
-from engine_builder.engine.job import NEW_ATTEMPT, Job, Refusal
+from engine_builder.engine.job import NEW_ATTEMPT, BuilderFailure, BuilderRequest
 from quantrt.bundle import Bundle
 from quantrt.console import note, working
 from quantrt.errors import InputError, MachineError
 from quantrt.files import cache_folder, sha256_of, write_whole
-from quantrt.runtime.children import Finished, run_module
+from quantrt.runtime.children import ChildResult, run_module
 from quantrt.runtime.tensorrt.engines import (
     Builder,
     EngineRecord,
@@ -40,7 +40,7 @@ def build_engine(
     """Write `KEY.plan`, `KEY.json` and what goes with them into `folder`: all, or none."""
     options = options or EngineOptions.of(bundle.manifest)
     key = engine_key(bundle.manifest, builder, options)
-    job = Job(
+    job = BuilderRequest(
         bundle=bundle.path,
         manifest=bundle.manifest,
         builder=builder,
@@ -81,7 +81,7 @@ def _timing_cache(bundle: Bundle, builder: Builder, folder: Path) -> Path:
     return home / f"{builder.flavour}-{builder.version}-{digest_of(builder.model_dump())}.timings"
 
 
-def _run_child(job: Job, scratch: Path, key: str, timeout_s: float) -> Outcome:
+def _run_child(job: BuilderRequest, scratch: Path, key: str, timeout_s: float) -> Outcome:
     (scratch / files.JOB).write_text(job.model_dump_json(), encoding="utf-8")
     env = {
         "POLYGRAPHY_USE_TENSORRT_RTX": "1" if job.builder.flavour == "rtx" else "0",
@@ -100,7 +100,7 @@ def _run_child(job: Job, scratch: Path, key: str, timeout_s: float) -> Outcome:
             f"{__package__}.builder.child", [str(scratch)], timeout_s=timeout_s, env=env, tick=relay
         )
     if (scratch / files.REFUSAL).is_file():
-        refusal = Refusal.model_validate_json((scratch / files.REFUSAL).read_bytes())
+        refusal = BuilderFailure.model_validate_json((scratch / files.REFUSAL).read_bytes())
         if refusal.exit_status == InputError.exit_status:
             raise InputError(refusal.message)
         raise MachineError(refusal.message + _keep_log(key, done))
@@ -126,7 +126,7 @@ def _store(scratch: Path, folder: Path, record: EngineRecord) -> None:
         raise
 
 
-def _keep_log(key: str, done: Finished) -> str:
+def _keep_log(key: str, done: ChildResult) -> str:
     path = cache_folder() / "logs" / f"{key}.log"
     try:
         write_whole(path, (done.stdout + done.stderr).encode())
@@ -153,7 +153,7 @@ _FREE_MEMORY = (
 )
 
 
-def explain_failure(builder: Builder, done: Finished, timeout_s: float) -> str:
+def explain_failure(builder: Builder, done: ChildResult, timeout_s: float) -> str:
     error = _first_error(builder, done)
     if done.status is None:
         what = f"did not finish within {timeout_s / 60:g} minutes"
@@ -179,7 +179,7 @@ def explain_failure(builder: Builder, done: Finished, timeout_s: float) -> str:
     return "\n".join(filter(None, lines))
 
 
-def _first_error(builder: Builder, done: Finished) -> str:
+def _first_error(builder: Builder, done: ChildResult) -> str:
     log = done.stderr.rpartition(NEW_ATTEMPT)[2]
     errors = _PARSER_ERROR.findall(done.stdout + log) + _TENSORRT_ERROR.findall(log)
     if builder.flavour == "rtx":

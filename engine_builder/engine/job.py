@@ -15,7 +15,7 @@ NEW_ATTEMPT = "[NEW ATTEMPT]"  # A line in the log.
 OUTCOME, REFUSAL = "outcome.json", "refusal.json"
 
 
-class Job(BaseModel):
+class BuilderRequest(BaseModel):
     bundle: Path
     manifest: Manifest
     builder: Builder
@@ -25,7 +25,7 @@ class Job(BaseModel):
     parent_pid: int
 
 
-class Refusal(BaseModel):
+class BuilderFailure(BaseModel):
     """An error that the child could explain itself."""
 
     message: str

@@ -9,7 +9,7 @@ from quantrt.bundle.manifest import Manifest
 from quantrt.errors import InputError
 from quantrt.files import sha256_of
 from quantrt.runtime.tensorrt.engines import digest_of
-from quantrt.runtime.tensorrt.options import Settings, ShapeRange
+from quantrt.runtime.tensorrt.options import EngineSettings, ShapeRange
 
 _SHAPE = r"[1-9]\d{0,8}(?:x[1-9]\d{0,8})*"
 
@@ -32,7 +32,7 @@ def parse_shapes(texts: Sequence[str], manifest: Manifest) -> dict[str, ShapeRan
     return ranges
 
 
-def with_digests(settings: Settings, bundle: Bundle) -> Settings:
+def with_digests(settings: EngineSettings, bundle: Bundle) -> EngineSettings:
     """The files that the settings name go into the key by content, so that a changed one is noticed."""
     plugins = {str(Path(path).absolute()): _digest(Path(path), "plugin library") for path in settings.plugins}
     ranges = None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from engine_builder.export.request import Exported, Request, require
+from engine_builder.export.request import Exported, ExportOptions, require
 
 __all__ = ["Exported", "export_model"]
 
@@ -31,7 +31,7 @@ def export_model(
     require("torch")
     from engine_builder.export.run import run_export
 
-    request = Request(
+    request = ExportOptions(
         out=Path(out),
         weights=None if weights is None else os.fspath(weights),
         size_hw=size_hw,

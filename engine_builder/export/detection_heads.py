@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from engine_builder.export.request import Request, Subject, explained
-from engine_builder.export.wrappers import picture
+from engine_builder.export.request import ExportOptions, LoadedModel, explained
+from engine_builder.export.wrappers import example_image
 from quantrt.errors import InputError
 from quantrt.spec.file import Table
 from quantrt.tensors import Array
@@ -27,11 +27,11 @@ class Heads(torch.nn.Module):  # type: ignore[misc]
         return {name: heads[name] for name in ("bbox_regression", "cls_logits")}
 
 
-def detector_subject(model: Any, request: Request, *, is_ssd: bool) -> Subject:
+def detector_subject(model: Any, request: ExportOptions, *, is_ssd: bool) -> LoadedModel:
     transform, heads = model.transform, Heads(model)
     side = -(-transform.min_size[-1] // transform.size_divisible) * transform.size_divisible
     usual_hw = tuple(transform.fixed_size[::-1]) if transform.fixed_size else (side, side)
-    pixels = picture(request.picture_hw(usual_hw))
+    pixels = example_image(request.picture_hw(usual_hw))
     preprocess = {
         "resize": "stretch" if transform.fixed_size else "letterbox_top_left",
         "mean": [255.0 * value for value in transform.image_mean],
@@ -47,7 +47,7 @@ def detector_subject(model: Any, request: Request, *, is_ssd: bool) -> Subject:
         "box_scales": list(model.box_coder.weights),
         "anchors": _anchor_grids(model, heads, pixels),
     }
-    return Subject(module=heads, example=(pixels,), spec={"preprocess": preprocess, "decoder": decoder})
+    return LoadedModel(module=heads, example=(pixels,), spec={"preprocess": preprocess, "decoder": decoder})
 
 
 def _anchor_grids(model: Any, heads: Heads, pixels: Any) -> list[Table]:

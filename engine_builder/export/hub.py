@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from engine_builder.export.request import Request, Subject, explained, require
-from engine_builder.export.wrappers import Fields, picture
+from engine_builder.export.request import ExportOptions, LoadedModel, explained, require
+from engine_builder.export.wrappers import Fields, example_image
 from quantrt.errors import InputError
 from quantrt.spec.file import Table
 
@@ -23,7 +23,7 @@ _SIGMOID_DETECTORS = ("rt_detr", "rt_detr_v2", "d_fine", "conditional_detr", "de
 _FREE_SIZE_HW = (480, 640)
 
 
-def hub_subject(name: str, request: Request) -> Subject:
+def hub_subject(name: str, request: ExportOptions) -> LoadedModel:
     require("transformers", "torchvision")
     import transformers
 
@@ -50,9 +50,9 @@ def hub_subject(name: str, request: Request) -> Subject:
         )
     size_hw = request.picture_hw(_size_hw(processor))
     labels = [" ".join(str(label).split()) or str(i) for i, label in sorted(config.id2label.items())]
-    return Subject(
+    return LoadedModel(
         module=Fields(model.to(torch.float32).eval(), outputs),
-        example=(picture(size_hw),),
+        example=(example_image(size_hw),),
         input_names=["pixel_values"],
         spec={"labels": labels, "preprocess": _preprocess(processor), "decoder": decoder},
     )

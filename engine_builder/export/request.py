@@ -13,7 +13,7 @@ from quantrt.tensors import Shape, TensorSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ExportOptions:
     out: Path
     weights: str | None
     size_hw: tuple[int, int] | None
@@ -31,7 +31,7 @@ class Request:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subject:
+class LoadedModel:
     """A module from tensors to tensors, and what is known about it."""
 
     module: Any

@@ -11,7 +11,7 @@ import torch
 
 from engine_builder.export.check import MIN_DB, agreement_db, other_input, run_file, run_module
 from engine_builder.export.quantized import freeze_quantizers, stop_observers
-from engine_builder.export.request import Exported, Request, Subject, cause_of, explained
+from engine_builder.export.request import Exported, ExportOptions, LoadedModel, cause_of, explained
 from engine_builder.export.routes import Exporter, exporters_for, quietly, write_onnx
 from engine_builder.export.sources import open_source, without_auxiliary_head
 from engine_builder.export.spec_text import spec_text
@@ -27,7 +27,7 @@ from quantrt.spec.labels import read_labels
 from quantrt.tensors import Tensors, show_shape
 
 
-def run_export(source: Any, request: Request) -> Exported:
+def run_export(source: Any, request: ExportOptions) -> Exported:
     out = request.out
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise InputError(f"--out is '{out}'. Name a file that ends in .onnx.")
@@ -55,7 +55,7 @@ def run_export(source: Any, request: Request) -> Exported:
     return replace(exported, model=out, spec=spec if text else None)
 
 
-def _asked_spec(request: Request) -> Table:
+def _asked_spec(request: ExportOptions) -> Table:
     asked: Table = {}
     if request.preset:
         read_spec(preset=request.preset)  # A misspelling should not wait for the model to load.
@@ -65,7 +65,7 @@ def _asked_spec(request: Request) -> Table:
     return asked
 
 
-def _export(subject: Subject, path: Path) -> tuple[Exported, Tensors]:
+def _export(subject: LoadedModel, path: Path) -> tuple[Exported, Tensors]:
     module, inputs = subject.module, other_input(subject.example)
     stop_observers(module)
     shapes = ", ".join(show_shape(part.shape) for part in inputs)

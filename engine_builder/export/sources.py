@@ -14,10 +14,10 @@ import torch
 
 from engine_builder.export.checkpoints import load_weights, weights_only
 from engine_builder.export.hub import hub_subject
-from engine_builder.export.request import Request, Subject, explained
+from engine_builder.export.request import ExportOptions, LoadedModel, explained
 from engine_builder.export.routes import is_exported_graph
 from engine_builder.export.torchvision_models import family_subject, torchvision_subject
-from engine_builder.export.wrappers import Fields, noise, picture
+from engine_builder.export.wrappers import Fields, example_image, noise
 from quantrt.errors import InputError
 from quantrt.spec.file import read_spec
 
@@ -26,7 +26,7 @@ _FORMS = (
 )
 
 
-def open_source(source: Any, request: Request) -> Subject:
+def open_source(source: Any, request: ExportOptions) -> LoadedModel:
     if not isinstance(source, str | os.PathLike):
         return _own_subject(source, request, borrowed=True)
     text = os.fspath(source)
@@ -64,7 +64,7 @@ def _read_file(path: Path) -> Any:
     )
 
 
-def _call(where: str, name: str, request: Request) -> Any:
+def _call(where: str, name: str, request: ExportOptions) -> Any:
     folder, module = (Path(where).parent, Path(where).stem) if where.endswith(".py") else (Path(), where)
     sys.path.insert(0, str(folder.resolve()))
     try:
@@ -83,7 +83,7 @@ def _call(where: str, name: str, request: Request) -> Any:
         sys.path.remove(str(folder.resolve()))
 
 
-def _own_subject(model: Any, request: Request, *, borrowed: bool = False) -> Subject:
+def _own_subject(model: Any, request: ExportOptions, *, borrowed: bool = False) -> LoadedModel:
     example = None
     if isinstance(model, torch.export.ExportedProgram):
         example = model.example_inputs[0] if model.example_inputs else None
@@ -98,24 +98,24 @@ def _own_subject(model: Any, request: Request, *, borrowed: bool = False) -> Sub
     model = model.cpu()
     if not any(map(is_exported_graph, model.modules())):
         model.eval()
-    return family_subject(model, request) or Subject(module=model, example=_example(request, example))
+    return family_subject(model, request) or LoadedModel(module=model, example=_example(request, example))
 
 
-def _example(request: Request, stored: Any) -> tuple[Any, ...]:
+def _example(request: ExportOptions, stored: Any) -> tuple[Any, ...]:
     given = request.example
     if sum([given is not None, bool(request.shapes), bool(request.size_hw)]) > 1:
         raise InputError("Give one of --size, --shape and an example, not several.")
     if request.shapes:
         return tuple(noise(shape) for shape in request.shapes)
     if request.size_hw:
-        return (picture(request.size_hw),)
+        return (example_image(request.size_hw),)
     if given is not None or stored is not None:
         given = stored if given is None else given
         with explained("read the example", "Give a tensor, or a tuple with one for each input."):
             parts = given if isinstance(given, tuple | list) else [given]
             return tuple(torch.as_tensor(part).detach().cpu() for part in parts)
     if request.preset and (size_hw := read_spec(preset=request.preset).usual_size_hw):
-        return (picture(size_hw),)
+        return (example_image(size_hw),)
     raise InputError(
         "The model does not say what input it takes. Give --size HEIGHTxWIDTH for an image, "
         "or --shape 1x32 for each input."

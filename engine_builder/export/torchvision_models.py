@@ -10,8 +10,8 @@ import torch
 
 from engine_builder.export.checkpoints import load_weights
 from engine_builder.export.detection_heads import detector_subject
-from engine_builder.export.request import Request, Subject, explained, require
-from engine_builder.export.wrappers import Fields, picture
+from engine_builder.export.request import ExportOptions, LoadedModel, explained, require
+from engine_builder.export.wrappers import Fields, example_image
 from quantrt.console import advice
 from quantrt.errors import InputError
 from quantrt.spec.file import Table
@@ -24,7 +24,7 @@ _MISFIT = (
 )
 
 
-def torchvision_subject(name: str, request: Request) -> Subject:
+def torchvision_subject(name: str, request: ExportOptions) -> LoadedModel:
     require("torchvision")
     from torchvision import models
 
@@ -58,7 +58,7 @@ def _published_weights(published: Any, weights: str | None) -> Any:
     return published[weights.upper()]
 
 
-def _build(name: str, chosen: Any, request: Request) -> Any:
+def _build(name: str, chosen: Any, request: ExportOptions) -> Any:
     from torchvision import models
 
     builder = models.get_model_builder(name)
@@ -75,7 +75,7 @@ def _build(name: str, chosen: Any, request: Request) -> Any:
         return builder(**options)
 
 
-def family_subject(model: Any, request: Request) -> Subject | None:
+def family_subject(model: Any, request: ExportOptions) -> LoadedModel | None:
     """A detector or a segmenter of torchvision's classes, whoever built it."""
     families = {kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("torchvision.")}
     if families & {"SSD", "RetinaNet"}:
@@ -88,9 +88,9 @@ def family_subject(model: Any, request: Request) -> Subject | None:
     if not families & {"DeepLabV3", "FCN", "LRASPP"}:
         return None
     model.aux_classifier = None
-    return Subject(
+    return LoadedModel(
         module=Fields(model, ["out"]),
-        example=(picture(request.picture_hw(_SEGMENTER_HW)),),
+        example=(example_image(request.picture_hw(_SEGMENTER_HW)),),
         spec={
             "preprocess": {"resize": "stretch", **_IMAGENET},
             "decoder": {"type": "semantic", "layout": "NCHW"},
@@ -98,7 +98,7 @@ def family_subject(model: Any, request: Request) -> Subject | None:
     )
 
 
-def _classifier_subject(model: Any, transform: Any, request: Request) -> Subject:
+def _classifier_subject(model: Any, transform: Any, request: ExportOptions) -> LoadedModel:
     side = transform.crop_size[0]
     preprocess = {
         "resize": "stretch",
@@ -106,8 +106,8 @@ def _classifier_subject(model: Any, transform: Any, request: Request) -> Subject
         "mean": [255.0 * value for value in transform.mean],
         "std": [255.0 * value for value in transform.std],
     }
-    return Subject(
+    return LoadedModel(
         module=model,
-        example=(picture(request.picture_hw((side, side))),),
+        example=(example_image(request.picture_hw((side, side))),),
         spec={"preprocess": preprocess, "decoder": {"type": "classify", "activation": "softmax"}},
     )

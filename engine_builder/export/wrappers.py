@@ -12,7 +12,7 @@ def noise(shape: Sequence[int], seed: int = 0) -> Any:
     return torch.rand(tuple(shape), generator=torch.Generator().manual_seed(seed))
 
 
-def picture(size_hw: tuple[int, int]) -> Any:
+def example_image(size_hw: tuple[int, int]) -> Any:
     return noise((1, 3, *size_hw))
 
 

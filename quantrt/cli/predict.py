@@ -12,7 +12,7 @@ import quantrt
 from quantrt.cli.flags import AllowFailedFlag, BackendFlag, EngineDirFlag, JsonFlag, ThreadsFlag
 from quantrt.console import note, say, say_json, warn
 from quantrt.errors import InputError
-from quantrt.files import PICTURE_SUFFIXES, write_whole
+from quantrt.files import IMAGE_SUFFIXES, write_whole
 from quantrt.options import BackendChoice
 
 if TYPE_CHECKING:
@@ -59,9 +59,7 @@ def predict(
 def _pictures_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    found = [
-        file for file in path.iterdir() if file.suffix.lower() in PICTURE_SUFFIXES and file.name[0] != "."
-    ]
+    found = [file for file in path.iterdir() if file.suffix.lower() in IMAGE_SUFFIXES and file.name[0] != "."]
     if not found:
         warn(f"The folder '{path}' holds no images.")
     return sorted(found)
@@ -71,7 +69,7 @@ def _predict_all(
     model: "Model", paths: Sequence[Path], settings: dict[str, Any], out: Path | None, *, quiet: bool
 ) -> dict[str, list[dict[str, Any]]]:
     from quantrt.vision.draw import to_jpeg
-    from quantrt.vision.images import PictureError
+    from quantrt.vision.images import ImageError
     from quantrt.vision.tasks import describe_reply
 
     results, skipped = [], []
@@ -79,7 +77,7 @@ def _predict_all(
     for path, target in zip(paths, targets, strict=False):
         try:
             prediction = model.predict(path, **settings)
-        except PictureError as error:
+        except ImageError as error:
             warn(f"Skipped an image. {error}")
             skipped.append({"file": str(path), "error": str(error)})
             continue

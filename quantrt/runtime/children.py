@@ -20,7 +20,7 @@ _RUN_MODULE = (
 
 
 @dataclass(frozen=True)
-class Finished:
+class ChildResult:
     status: int | None  # Negative for a signal; None when it was stopped for taking too long.
     stdout: str
     stderr: str
@@ -55,7 +55,7 @@ def run_module(
     timeout_s: float | None,
     env: Mapping[str, str] | None = None,
     tick: Callable[[], None] = lambda: None,
-) -> Finished:
+) -> ChildResult:
     """Run `python -m module`, and call `tick` meanwhile. Any exception here stops it, Ctrl-C included."""
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
         child = subprocess.Popen(
@@ -71,7 +71,7 @@ def run_module(
             _stop(child)
         stdout.seek(0)
         stderr.seek(0)
-        return Finished(
+        return ChildResult(
             status, stdout.read().decode(errors="replace"), stderr.read().decode(errors="replace")
         )
 

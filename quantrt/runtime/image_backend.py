@@ -14,7 +14,7 @@ from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Array, Tensors, check_feeds
 
 
-class PictureBackend(Backend):
+class ImageBackend(Backend):
     name = "tensorrt"
 
     def __init__(self, bundle: Bundle, engine_dir: Path | None, precision: Precision | None = None) -> None:
@@ -62,8 +62,8 @@ class PictureBackend(Backend):
 
 def open_on_gpu(
     bundle: Bundle, engine_dir: Path | None, precision: Precision | None = None
-) -> PictureBackend | BundleBackend:
+) -> ImageBackend | BundleBackend:
     spec = bundle.manifest.spec
     if spec is not None and spec.task is not None:
-        return PictureBackend(bundle, engine_dir, precision)
+        return ImageBackend(bundle, engine_dir, precision)
     return open_engine(bundle, Form.TENSORS, engine_dir, precision)

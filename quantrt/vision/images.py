@@ -47,7 +47,7 @@ ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Array | 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-class PictureError(InputError):
+class ImageError(InputError):
     """This image cannot be used, though the next one may be."""
 
 
@@ -64,7 +64,7 @@ def decode_scaled(
     Given `needed_hw`, a JPEG is decoded at 1/2, 1/4 or 1/8 size if that covers `needed_hw(own size)`.
     """
     if not data:
-        raise PictureError("The image is empty. Save or copy it again.")
+        raise ImageError("The image is empty. Save or copy it again.")
     if size_hw := plain_size(data):
         _check_size(size_hw, max_pixels)
         if quick := decode_jpeg(data, size_hw, None, needed_hw):
@@ -81,10 +81,10 @@ def decode_scaled(
 def read_image(path: Path) -> Array:
     try:
         return decode_image(read_bytes(path, "image", MAX_FILE_BYTES))
-    except PictureError as error:
-        raise PictureError(f"Cannot read '{path}'. {error}") from error
+    except ImageError as error:
+        raise ImageError(f"Cannot read '{path}'. {error}") from error
     except InputError as error:
-        raise PictureError(str(error)) from error
+        raise ImageError(str(error)) from error
 
 
 def as_rgb(source: ImageSource) -> Array:
@@ -97,7 +97,7 @@ def as_rgb(source: ImageSource) -> Array:
     if isinstance(source, str | os.PathLike):
         return read_image(Path(source))
     if not isinstance(source, np.ndarray):
-        raise PictureError(
+        raise ImageError(
             f"An image is a path, bytes, a Pillow image or an array, not {type(source).__name__}."
         )
     if (
@@ -107,7 +107,7 @@ def as_rgb(source: ImageSource) -> Array:
         or source.shape[2:] not in ((), (3,), (4,))
     ):
         found = f"{source.dtype} {show_shape(source.shape)}"
-        raise PictureError(f"An image array must be uint8 RGB [height, width, 3], but this is {found}.")
+        raise ImageError(f"An image array must be uint8 RGB [height, width, 3], but this is {found}.")
     return np.ascontiguousarray(source) if source.shape[2:] == (3,) else _to_rgb(Image.fromarray(source))
 
 
@@ -115,14 +115,14 @@ def as_rgb(source: ImageSource) -> Array:
 def _explained_failures(data: bytes = b"", max_pixels: int = MAX_PIXELS) -> Iterator[None]:
     try:
         yield
-    except (PictureError, MemoryError):
+    except (ImageError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         raise _too_large(max_pixels) from error
     except UnidentifiedImageError as error:
         raise _unidentified(data) from error
     except Exception as error:  # Pillow's parsers raise many types on damaged files.
-        raise PictureError(f"The image is damaged or cut off ({error}). Save or copy it again.") from error
+        raise ImageError(f"The image is damaged or cut off ({error}). Save or copy it again.") from error
 
 
 def _check_size(size: Size, max_pixels: int) -> None:
@@ -130,19 +130,19 @@ def _check_size(size: Size, max_pixels: int) -> None:
         raise _too_large(max_pixels)
 
 
-def _too_large(max_pixels: int) -> PictureError:
-    return PictureError(
+def _too_large(max_pixels: int) -> ImageError:
+    return ImageError(
         f"The image is over the limit of {max_pixels / 1e6:g} million pixels, "
         f"or of {MAX_SIDE} on a side. Scale it down."
     )
 
 
-def _unidentified(data: bytes) -> PictureError:
+def _unidentified(data: bytes) -> ImageError:
     if data.startswith((b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*")):
-        return PictureError("The image is damaged or cut off in its header. Save or copy it again.")
+        return ImageError("The image is damaged or cut off in its header. Save or copy it again.")
     kind = next((name for mark, name in _SIGNATURES.items() if mark in data[:16]), None)
     advice = f" It is {kind}: convert it to JPEG or PNG." if kind else ""
-    return PictureError(f"This is not an image in a supported format ({', '.join(FORMATS)}).{advice}")
+    return ImageError(f"This is not an image in a supported format ({', '.join(FORMATS)}).{advice}")
 
 
 def _upright_turn(image: Image.Image) -> Image.Transpose | None:
@@ -157,7 +157,7 @@ def _to_rgb(image: Image.Image) -> Array:
     if (turn := _upright_turn(image)) is not None:
         image = image.transpose(turn)
     if image.mode == "F":
-        raise PictureError("The image's pixels are floats of unknown range. Save it with 8 or 16 bits.")
+        raise ImageError("The image's pixels are floats of unknown range. Save it with 8 or 16 bits.")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255, not scale it.
         image = Image.fromarray((np.asarray(image).astype(np.int32).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:

@@ -10,20 +10,20 @@ from pathlib import Path
 
 from engine_builder.engine.builder.recipe import make_engine
 from engine_builder.engine.builder.toolkit import Toolkit
-from engine_builder.engine.job import JOB, OUTCOME, REFUSAL, Job, Refusal
+from engine_builder.engine.job import JOB, OUTCOME, REFUSAL, BuilderFailure, BuilderRequest
 from quantrt.errors import QuantrtError
 from quantrt.runtime.tensorrt.engines import MODULES
 
 
 def main(scratch: Path) -> None:
-    job = Job.model_validate_json((scratch / JOB).read_bytes())
+    job = BuilderRequest.model_validate_json((scratch / JOB).read_bytes())
     _die_with_parent(job.parent_pid)
     trt = importlib.import_module(MODULES[job.builder.flavour])
     try:
         with ExitStack() as cleanup:
             outcome = make_engine(Toolkit(trt, job, scratch, cleanup))
     except QuantrtError as error:
-        refusal = Refusal(message=str(error), exit_status=error.exit_status)
+        refusal = BuilderFailure(message=str(error), exit_status=error.exit_status)
         (scratch / REFUSAL).write_text(refusal.model_dump_json(), encoding="utf-8")
     else:
         (scratch / OUTCOME).write_text(outcome.model_dump_json(), encoding="utf-8")

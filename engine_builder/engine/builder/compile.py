@@ -13,7 +13,7 @@ from quantrt.runtime.tensorrt.options import ShapeRange
 
 
 @dataclass(frozen=True)
-class Request:
+class CompileOptions:
     profile: Mapping[str, ShapeRange]
     fp16_flag: bool
     workspace_mib: int | None
@@ -23,7 +23,7 @@ class Request:
     in_float: Collection[str] = ()
 
 
-def compile_plan(kit: Toolkit, model: bytes, request: Request) -> bytes:
+def compile_plan(kit: Toolkit, model: bytes, request: CompileOptions) -> bytes:
     """Raises PolygraphyException if TensorRT refuses; `kit.errors` then has its reasons."""
     trt, dla_core = kit.trt, kit.job.options.settings.dla_core
     kit.errors.clear()
@@ -62,7 +62,7 @@ def _profile(ranges: Mapping[str, ShapeRange]) -> Any:
     return profile
 
 
-def _constrain(trt: Any, network: Any, request: Request) -> bool:
+def _constrain(trt: Any, network: Any, request: CompileOptions) -> bool:
     constrained = False
     for layer in network:
         if layer.name not in request.in_fp32 and layer.name not in request.in_float:

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from engine_builder.data.samples import Samples, open_samples
 from engine_builder.engine.builder.toolkit import Toolkit
-from engine_builder.engine.job import CALIBRATED, Job
+from engine_builder.engine.job import CALIBRATED, BuilderRequest
 from engine_builder.engine.serving_graph.derive import ServingGraph
 from engine_builder.engine.serving_graph.pixels import as_pixels
 from engine_builder.quantize.caches.formats import format_tensorrt, header_for, read_cache
@@ -24,13 +24,13 @@ from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Tensors
 
 
-def open_data(job: Job) -> Samples | None:
+def open_data(job: BuilderRequest) -> Samples | None:
     manifest, path = job.manifest, job.options.settings.calib
     pipeline = Pipeline(manifest.spec, manifest.inputs[0], manifest.outputs) if manifest.spec else None
     return open_samples(Path(path), manifest.inputs, pipeline) if path else None
 
 
-def cache_for(job: Job, graph: gs.Graph, samples: Samples | None) -> tuple[bytes, list[str]]:
+def cache_for(job: BuilderRequest, graph: gs.Graph, samples: Samples | None) -> tuple[bytes, list[str]]:
     """The bundle's cache under this TensorRT's header, with its gaps measured on `samples`; and notes."""
     known = read_cache(job.bundle / CALIBRATION_CACHE).scales
     float_layers = job.manifest.coverage.float_layers
@@ -44,7 +44,7 @@ def cache_for(job: Job, graph: gs.Graph, samples: Samples | None) -> tuple[bytes
     return format_tensorrt(scales, header_for(job.builder.version)).encode(), notes
 
 
-def batches_of(job: Job, serving: ServingGraph, samples: Samples) -> Iterator[Tensors]:
+def batches_of(job: BuilderRequest, serving: ServingGraph, samples: Samples) -> Iterator[Tensors]:
     """TensorRT calibrates at the profile's usual shape only. The last batch is filled by starting over."""
     spec, wanted = job.manifest.spec, {name: shapes.opt for name, shapes in serving.profile.items()}
     pending: list[Tensors] = []

@@ -6,12 +6,12 @@ import onnx_graphsurgeon as gs
 from polygraphy.exception import PolygraphyException
 
 from engine_builder.engine.builder import implicit, kernels
-from engine_builder.engine.builder.compile import Request, compile_plan
+from engine_builder.engine.builder.compile import CompileOptions, compile_plan
 from engine_builder.engine.builder.toolkit import Toolkit
 from engine_builder.engine.builder.verify import compare_engine, probe_inputs
 from engine_builder.engine.job import PLAN, TAIL
 from engine_builder.engine.serving_graph.derive import ServingGraph, derive
-from engine_builder.engine.serving_graph.half import Ranges, in_half, measure_ranges
+from engine_builder.engine.serving_graph.half import Ranges, convert_to_fp16, measure_ranges
 from engine_builder.engine.serving_graph.unquantize import nodes_without_a_kernel, unquantize
 from engine_builder.ir.export import serialize, tensor_spec, write_model
 from engine_builder.ir.load import load_graph
@@ -92,7 +92,7 @@ def _possible_precision(kit: Toolkit, notes: list[str]) -> Precision:
 def _compile(build: _Build, calibrator: object) -> bytes:
     """Each node that TensorRT has no INT8 kernel for costs one more attempt."""
     kit, graph, attempts = build.kit, build.serving.graph, 0
-    request = Request(
+    request = CompileOptions(
         build.serving.profile,
         fp16_flag=kit.has_flags and build.precision != Precision.FP32,
         workspace_mib=build.workspace_mib,
@@ -131,7 +131,7 @@ def _typed_graph(build: _Build) -> gs.Graph:
     if build.ranges is None or build.kit.has_flags:
         return build.serving.graph
     try:
-        return in_half(build.serving.graph, build.ranges)
+        return convert_to_fp16(build.serving.graph, build.ranges)
     except InputError as error:
         build.ranges = None
         build.serving.notes.append(f"FP16 cannot be written into this graph: {error}.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from polygraphy.backend.trt import util as polygraphy_trt
 
-from engine_builder.engine.job import NEW_ATTEMPT, PROGRESS, Job
+from engine_builder.engine.job import NEW_ATTEMPT, PROGRESS, BuilderRequest
 from quantrt.errors import MachineError
 from quantrt.runtime.tensorrt import plans as trt_log
 from quantrt.runtime.tensorrt.cuda import Stream, find_binding
@@ -17,7 +17,7 @@ from quantrt.runtime.tensorrt.plans import load_plugins
 
 
 class Toolkit:
-    def __init__(self, trt: Any, job: Job, scratch: Path, cleanup: ExitStack) -> None:
+    def __init__(self, trt: Any, job: BuilderRequest, scratch: Path, cleanup: ExitStack) -> None:
         self.trt, self.job, self.scratch = trt, job, scratch
         self.errors: list[str] = []
         self.layer_lines: list[str] = []

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from engine_builder.engine.builder.toolkit import Toolkit
-from engine_builder.engine.job import PLAN, Job
+from engine_builder.engine.job import PLAN, BuilderRequest
 from engine_builder.engine.serving_graph.derive import noise_like
 from engine_builder.ir.sqnr import Agreement
 from quantrt.bundle import PROBE
@@ -22,7 +22,7 @@ from quantrt.tensors import Tensors
 _LEAST = {Precision.FP32: (40.0, 0.99), Precision.FP16: (20.0, 0.95), Precision.INT8: (6.0, 0.75)}
 
 
-def probe_inputs(job: Job) -> tuple[list[Tensors], Literal["data", "noise"]]:
+def probe_inputs(job: BuilderRequest) -> tuple[list[Tensors], Literal["data", "noise"]]:
     """The bundle's probe where it has one of a size that the engine takes, and else seeded noise."""
     manifest, profile = job.manifest, job.options.profile
     pictures = manifest.spec if job.options.form == Form.PICTURES else None
@@ -41,7 +41,7 @@ def probe_inputs(job: Job) -> tuple[list[Tensors], Literal["data", "noise"]]:
     return [noise_like(blank, 0)], "noise"
 
 
-def _stored_inputs(job: Job) -> list[Tensors]:
+def _stored_inputs(job: BuilderRequest) -> list[Tensors]:
     path, samples = job.bundle / PROBE, dict[str, Tensors]()
     if not path.is_file():
         return []

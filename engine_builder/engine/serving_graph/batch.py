@@ -22,10 +22,10 @@ def with_free_batch(graph: gs.Graph, first: Tensors, second: Tensors) -> gs.Grap
         freed = _freed(graph.copy(), first)
     except RunError:
         return None
-    return freed if joins_requests(graph, freed, first, second) else None
+    return freed if batching_is_exact(graph, freed, first, second) else None
 
 
-def joins_requests(single: gs.Graph, batched: gs.Graph, first: Tensors, second: Tensors) -> bool:
+def batching_is_exact(single: gs.Graph, batched: gs.Graph, first: Tensors, second: Tensors) -> bool:
     """Whether `batched` gives, for two requests joined, what `single` gives for each alone."""
     try:
         run = Runner(single)

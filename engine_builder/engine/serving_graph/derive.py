@@ -7,8 +7,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from engine_builder.engine.serving_graph.batch import with_free_batch
-from engine_builder.engine.serving_graph.labels import give_labels
-from engine_builder.engine.serving_graph.pixels import as_pixels, take_pixels
+from engine_builder.engine.serving_graph.labels import append_argmax
+from engine_builder.engine.serving_graph.pixels import as_pixels, prepend_preprocessing
 from engine_builder.engine.serving_graph.tail import split_tail
 from engine_builder.ir.export import tensor_spec
 from engine_builder.ir.operators import WEIGHTED
@@ -17,7 +17,7 @@ from quantrt.bundle.manifest import Manifest
 from quantrt.console import count
 from quantrt.errors import InputError
 from quantrt.options import Form
-from quantrt.runtime.tensorrt.options import PICTURE_BATCH, EngineOptions, ShapeRange
+from quantrt.runtime.tensorrt.options import IMAGE_MAX_BATCH, EngineOptions, ShapeRange
 from quantrt.spec import Spec
 from quantrt.tensors import FREE, Shape, Tensors, TensorSpec, show_shape
 from quantrt.vision.decoders.semantic import Semantic
@@ -75,7 +75,7 @@ def _take_pictures(serving: ServingGraph, spec: Spec) -> None:
     (old,) = serving.graph.inputs
     name, rows = old.name, max(tensor_spec(old).shape[0], 1)
     pictures = [feeds[name][:rows] for feeds in serving.probes]
-    serving.takes_pixels = take_pixels(serving.graph, spec.preprocess)
+    serving.takes_pixels = prepend_preprocessing(serving.graph, spec.preprocess)
     if serving.takes_pixels:
         name, pictures = serving.graph.inputs[0].name, [as_pixels(one, spec.preprocess) for one in pictures]
     shape = pictures[0].shape
@@ -111,7 +111,7 @@ def _give_labels(
 ) -> None:
     graph, feeds = serving.graph, serving.probes[0]
     is_label_map = first.dtype == "uint8" and first.scale is None
-    if not is_label_map and give_labels(graph, decoder, size_hw, feeds):
+    if not is_label_map and append_argmax(graph, decoder, size_hw, feeds):
         graph.outputs[0].shape = list(Runner(graph)(feeds)[graph.outputs[0].name].shape)
         serving.outputs = [tensor_spec(graph.outputs[0])]
 
@@ -120,7 +120,7 @@ def _choose_batch(serving: ServingGraph, options: EngineOptions) -> None:
     settings, pictures = options.settings, options.form == Form.PICTURES
     own = min((shapes.max[0] for shapes in options.profile.values() if shapes.max), default=1)
     is_free = all(tensor_spec(tensor).shape[:1] == (FREE,) for tensor in serving.graph.inputs)
-    most = own if is_free else settings.max_batch or (max(own, PICTURE_BATCH) if pictures else 1)
+    most = own if is_free else settings.max_batch or (max(own, IMAGE_MAX_BATCH) if pictures else 1)
     if most == 1 or settings.dla_core is not None:
         return
     first = serving.probes[0]

@@ -60,7 +60,7 @@ def _overflows(node: gs.Node, peaks: dict[str, float]) -> bool:
     return vanishes or (node.op != "Clip" and any(_peak(values) > _LARGEST for values in constants))
 
 
-def in_half(graph: gs.Graph, ranges: Ranges) -> gs.Graph:
+def convert_to_fp16(graph: gs.Graph, ranges: Ranges) -> gs.Graph:
     """FP32 -> FP16 behind the same inputs and outputs, but for the nodes that would overflow. Lossy."""
     has_pairs = any(node.op == DEQUANTIZE for node in graph.nodes)
     graph = converted(graph, _HALF_SCALES_OPSET) if has_pairs else graph.copy()

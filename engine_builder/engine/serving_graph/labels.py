@@ -12,7 +12,7 @@ from quantrt.vision.decoders.semantic import Semantic
 _TYPES = onnx.TensorProto
 
 
-def give_labels(graph: gs.Graph, decoder: Semantic, size_hw: tuple[int, int], feeds: Tensors) -> bool:
+def append_argmax(graph: gs.Graph, decoder: Semantic, size_hw: tuple[int, int], feeds: Tensors) -> bool:
     """Logits or an ArgMax -> a label map as the decoder makes it, as the only output. Exact but for ties.
 
     False, with nothing changed, if the first output is neither.

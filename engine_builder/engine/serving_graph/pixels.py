@@ -13,7 +13,7 @@ from quantrt.vision.preprocess import Preprocess
 _FLOAT, _HALF = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 
 
-def take_pixels(graph: gs.Graph, settings: Preprocess) -> bool:
+def prepend_preprocessing(graph: gs.Graph, settings: Preprocess) -> bool:
     """The model's input -> uint8 NHWC pixels, RGB or grey, then the spec's normalization. Exact.
 
     The old input stays as an inner tensor, so that a calibration cache still fits. False, with nothing

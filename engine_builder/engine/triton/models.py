@@ -8,7 +8,7 @@ import numpy as np
 
 from engine_builder.engine import choose_builder
 from engine_builder.engine.build import DEFAULT_TIMEOUT_S
-from engine_builder.engine.serving_graph.batch import joins_requests
+from engine_builder.engine.serving_graph.batch import batching_is_exact
 from engine_builder.engine.serving_graph.derive import noise_like
 from engine_builder.engine.settings import with_digests
 from engine_builder.engine.store import ensure_engine
@@ -75,7 +75,7 @@ def _check_batches(bundle: Bundle, tensors: list[TensorSpec]) -> None:
     manifest, graph = bundle.manifest, load_graph(bundle.model_path)
     sizes = {one.name: manifest.sample_shapes.get(one.name, one.shape) for one in manifest.inputs}
     ones = {one.name: np.ones((1, *np.abs(sizes[one.name][1:])), one.dtype) for one in manifest.inputs}
-    if not joins_requests(graph, graph, noise_like(ones, 0), noise_like(ones, 1)):
+    if not batching_is_exact(graph, graph, noise_like(ones, 0), noise_like(ones, 1)):
         raise InputError(_DEPENDENT_ROWS)
 
 

@@ -11,7 +11,7 @@ from quantrt.console import count, track, warn
 from quantrt.errors import InputError
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import TensorSpec
-from quantrt.vision.images import PictureError
+from quantrt.vision.images import ImageError
 
 PICTURE_FOLDERS = ("images", "jpegimages", "imgs", "img")
 MASK_FOLDERS = ("masks", "mask", "SegmentationClass", "annotations", "labels", "gt")
@@ -35,7 +35,7 @@ def open_data(
     for file in track(list(dict.fromkeys(files)), f"Reading {path}"):
         try:
             parts.append(open_samples(file, inputs, pipeline, sys.maxsize))
-        except PictureError as error:
+        except ImageError as error:
             skipped[str(file)] = error
     if not parts:
         raise InputError(f"No file of '{path}' can be read. {next(iter(skipped.values()))}")

@@ -22,13 +22,13 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Time each stage of a request; on a GPU, INT8 beside FP16."""
-    from quantrt.cli.bench.measure import describe, made_up_picture, measure, verdict
+    from quantrt.cli.bench.measure import describe, measure, synthetic_jpeg, verdict
     from quantrt.files import read_bytes
     from quantrt.runtime.image_backend import open_on_gpu
     from quantrt.runtime.model import Model, open_model
     from quantrt.runtime.tensorrt.backend import BundleBackend
 
-    picture = read_bytes(image, "image", 1 << 28) if image else made_up_picture()
+    picture = read_bytes(image, "image", 1 << 28) if image else synthetic_jpeg()
     with open_model(
         bundle, backend=backend, threads=threads, engine_dir=engine_dir, allow_failed=True
     ) as model:

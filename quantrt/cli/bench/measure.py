@@ -43,7 +43,7 @@ class Measurement(BaseModel):
     conversions_ms: dict[str, float] = {}
 
 
-def made_up_picture() -> bytes:
+def synthetic_jpeg() -> bytes:
     """A 1080p JPEG of about a photograph's size in bytes."""
     coarse = np.random.default_rng(0).integers(0, 256, (90, 160, 3), np.uint8)
     return bytes(simplejpeg.encode_jpeg(coarse.repeat(12, axis=0).repeat(12, axis=1), quality=80))

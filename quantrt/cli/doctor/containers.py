@@ -2,7 +2,7 @@
 
 import json
 
-from quantrt.cli.doctor.findings import Report, system_path, system_text
+from quantrt.cli.doctor.findings import DoctorReport, system_path, system_text
 
 _LIBRARY_FOLDERS = ("usr/lib/*-linux-gnu", "usr/lib/*-linux-gnu/tegra", "usr/lib/*-linux-gnu/nvidia")
 _MOUNT_LISTS = "etc/nvidia-container-runtime/host-files-for-container.d"
@@ -10,7 +10,7 @@ _NEEDED = ("libcuda", "libnvinfer", "libnvonnxparser", "libnvdla", "libcudnn", "
 _ON_THE_HOST = "On the host: sudo apt install nvidia-jetpack"
 
 
-def check_containers(report: Report, is_jetson: bool) -> None:
+def check_containers(report: DoctorReport, is_jetson: bool) -> None:
     inside = any(system_path(sign).exists() for sign in ("/.dockerenv", "/run/.containerenv"))
     inside = inside or system_path("/var/run/secrets/kubernetes.io").exists()
     report.facts["Container"] = "this runs inside one" if inside else _docker_runtime(report, is_jetson)
@@ -34,7 +34,7 @@ def check_containers(report: Report, is_jetson: bool) -> None:
         )
 
 
-def _docker_runtime(report: Report, is_jetson: bool) -> str:
+def _docker_runtime(report: DoctorReport, is_jetson: bool) -> str:
     if not any(system_path(f"{folder}/docker").exists() for folder in ("/usr/bin", "/usr/local/bin")):
         return "Docker is not installed"
     try:

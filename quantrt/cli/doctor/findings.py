@@ -14,7 +14,7 @@ class Fault(BaseModel):
     blocking: bool = True
 
 
-class Report(BaseModel):
+class DoctorReport(BaseModel):
     facts: dict[str, str] = {}
     faults: list[Fault] = []
 

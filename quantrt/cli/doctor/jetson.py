@@ -2,7 +2,7 @@
 
 import re
 
-from quantrt.cli.doctor.findings import Report, system_text
+from quantrt.cli.doctor.findings import DoctorReport, system_text
 
 # The first L4T release of each JetPack, newest first, and the --target for those too old for quantrt.
 _JETPACKS = (
@@ -21,7 +21,7 @@ _JETPACKS = (
 _WITHOUT_INT8 = ("tegra210", "tegra186")
 
 
-def check_jetson(report: Report) -> None:
+def check_jetson(report: DoctorReport) -> None:
     chip = re.search(r"tegra\d+", system_text("/proc/device-tree/compatible"))
     board = system_text("/proc/device-tree/model").strip("\0\n ") or "a Jetson whose device tree is hidden"
     report.facts["Board"] = f"{board} ({chip.group()})" if chip else board
@@ -31,7 +31,7 @@ def check_jetson(report: Report) -> None:
     _check_power_mode(report)
 
 
-def _check_release(report: Report) -> None:
+def _check_release(report: DoctorReport) -> None:
     found = re.match(r"# R(\d+) .*?REVISION: (\d+(?:\.\d+)*)", system_text("/etc/nv_tegra_release"))
     if found is None:
         report.facts["L4T"] = "unknown: /etc/nv_tegra_release is missing, as it often is in a container"
@@ -48,7 +48,7 @@ def _check_release(report: Report) -> None:
         )
 
 
-def _check_power_mode(report: Report) -> None:
+def _check_power_mode(report: DoctorReport) -> None:
     status = re.search(r"pmode:(\d+)", system_text("/var/lib/nvpmodel/status"))
     listed = re.findall(r"^< *POWER_MODEL +ID=(\d+) +NAME=([\w.-]+)", system_text("/etc/nvpmodel.conf"), re.M)
     modes = {int(number): name for number, name in listed}

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from quantrt import demo
-from quantrt.cli.doctor.findings import Report
+from quantrt.cli.doctor.findings import DoctorReport
 from quantrt.console import working
 from quantrt.demo.scenes import make_scene
 from quantrt.errors import MachineError
@@ -21,7 +21,7 @@ _SAMPLES = Path(demo.__file__).parent / "samples"
 _SCENES, _TIMEOUT_S = 32, 30 * 60
 
 
-def self_test(report: Report) -> None:
+def self_test(report: DoctorReport) -> None:
     with tempfile.TemporaryDirectory(prefix="quantrt-self-test-") as name:
         folder, rng = Path(name), np.random.default_rng(0)
         (folder / "scenes").mkdir()
@@ -38,7 +38,7 @@ def self_test(report: Report) -> None:
                 )
 
 
-def _test(report: Report, sample: str, folder: Path) -> None:
+def _test(report: DoctorReport, sample: str, folder: Path) -> None:
     bundle, engines = folder / sample, f"--engine-dir={folder / 'engines'}"
     source = [
         _SAMPLES / f"{sample}.onnx",

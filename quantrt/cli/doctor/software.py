@@ -5,7 +5,7 @@ import platform
 
 from quantrt import __version__
 from quantrt.cli.doctor.containers import check_containers
-from quantrt.cli.doctor.findings import Report
+from quantrt.cli.doctor.findings import DoctorReport
 from quantrt.cli.doctor.jetson import check_jetson
 from quantrt.errors import MachineError
 from quantrt.runtime.tensorrt.cuda import find_binding
@@ -15,8 +15,8 @@ from quantrt.runtime.tensorrt.machine import Hardware, ask, find_hardware, free_
 _LOW_MEMORY_BYTES = 2 << 30
 
 
-def examine() -> Report:
-    report, hardware = Report(), find_hardware()
+def examine() -> DoctorReport:
+    report, hardware = DoctorReport(), find_hardware()
     report.facts["quantrt"] = (
         f"{__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     )
@@ -46,7 +46,7 @@ def _has(distribution: str) -> bool:
     return any(importlib.metadata.distributions(name=distribution))
 
 
-def _check_driver(report: Report, hardware: Hardware) -> None:
+def _check_driver(report: DoctorReport, hardware: Hardware) -> None:
     answer = ask()
     report.facts["GPU"] = str(answer.gpu or "cannot be reached")
     if answer.cuda:
@@ -61,7 +61,7 @@ def _check_driver(report: Report, hardware: Hardware) -> None:
         report.fault(f"{hardware}, but {answer.gpu_fault}.", fix)
 
 
-def _check_tensorrt(report: Report, flavour: Flavour, hardware: Hardware | None) -> bool:
+def _check_tensorrt(report: DoctorReport, flavour: Flavour, hardware: Hardware | None) -> bool:
     title = TITLES[flavour]
     if not is_installed(flavour):
         report.facts[title] = "not installed"
@@ -80,7 +80,7 @@ def _check_tensorrt(report: Report, flavour: Flavour, hardware: Hardware | None)
     return not answer.library_fault
 
 
-def _check_binding(report: Report, hardware: Hardware) -> None:
+def _check_binding(report: DoctorReport, hardware: Hardware) -> None:
     try:
         report.facts["CUDA binding"] = getattr(find_binding(), "binding", "")
     except MachineError as error:
@@ -88,7 +88,7 @@ def _check_binding(report: Report, hardware: Hardware) -> None:
         report.fault(f"Engines cannot run: {error}.", hardware.fix)
 
 
-def _check_memory(report: Report, is_jetson: bool) -> None:
+def _check_memory(report: DoctorReport, is_jetson: bool) -> None:
     if (free := free_host_bytes()) is None:
         return
     report.facts["Free memory"] = f"{free / (1 << 30):.1f} GiB"

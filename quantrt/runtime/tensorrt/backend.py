@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from quantrt.errors import InputError, MachineError, QuantrtError
 from quantrt.runtime.backend import Backend
-from quantrt.runtime.tensorrt.contexts import Lanes
+from quantrt.runtime.tensorrt.contexts import ContextPool
 from quantrt.runtime.tensorrt.cuda import Stream
 from quantrt.runtime.tensorrt.engines import MODULES, Builder, Engine, EngineRecord
 from quantrt.runtime.tensorrt.plans import PlanFile
@@ -28,14 +28,14 @@ class GpuBackend(Backend):
             self.description += f", DLA core {file.dla_core}"
         with self._translated("cannot load the engine"):
             trt = importlib.import_module(MODULES[builder.flavour])
-            self._lanes = Lanes(trt, open_stream, file, CONTEXTS)
-        self.description += f", through {self._lanes.binding}"
-        plan = self._lanes.plan
+            self._contexts = ContextPool(trt, open_stream, file, CONTEXTS)
+        self.description += f", through {self._contexts.binding}"
+        plan = self._contexts.plan
         self.inputs, self.outputs, self.profile = plan.inputs, plan.outputs, plan.profile
 
     @property
     def healthy(self) -> bool:
-        return self._lanes.healthy
+        return self._contexts.healthy
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         return self.run_timed(feeds)[0]
@@ -51,7 +51,7 @@ class GpuBackend(Backend):
                     "Build one for that size: see --max-batch and --shape of 'quantrt engine'."
                 )
         with self._translated("failed"):
-            outputs, gpu_ms = self._lanes.call(lambda one: one.run({n: feeds[n] for n in self.profile}))
+            outputs, gpu_ms = self._contexts.call(lambda one: one.run({n: feeds[n] for n in self.profile}))
         return self._completed(feeds, outputs), gpu_ms
 
     def _completed(self, feeds: Mapping[str, Array], outputs: Tensors) -> Tensors:
@@ -60,10 +60,12 @@ class GpuBackend(Backend):
     def layer_times_ms(self, feeds: Mapping[str, Array], runs: int) -> dict[str, float]:
         """Slows the backend from then on: call it last."""
         with self._translated("failed"):
-            return self._lanes.call(lambda one: one.layer_times_ms({n: feeds[n] for n in self.profile}, runs))
+            return self._contexts.call(
+                lambda one: one.layer_times_ms({n: feeds[n] for n in self.profile}, runs)
+            )
 
     def close(self) -> None:
-        self._lanes.close()
+        self._contexts.close()
 
     @contextmanager
     def _translated(self, what: str) -> Iterator[None]:

@@ -95,7 +95,7 @@ def _without_locals(error: BaseException) -> BaseException:
 _context_lost = threading.Event()
 
 
-class Lanes:
+class ContextPool:
     def __init__(self, trt: Any, open_stream: Callable[[], Stream], file: PlanFile, count: int) -> None:
         self._owners: list[OwnerThread[Execution]] = []
         # Last in, first out: one caller always gets the same context, with its captured graph.

@@ -17,7 +17,7 @@ from quantrt.console import warn
 from quantrt.errors import InputError
 from quantrt.files import cache_folder, read_text, sha256_of, write_whole
 from quantrt.options import Precision
-from quantrt.runtime.tensorrt.options import EngineOptions, Settings, ShapeRange
+from quantrt.runtime.tensorrt.options import EngineOptions, EngineSettings, ShapeRange
 from quantrt.tensors import TensorSpec
 
 Flavour = Literal["tensorrt", "rtx"]
@@ -176,18 +176,22 @@ def _settings_path(manifest: Manifest, engine_dir: Path | None) -> Path:
     return engine_folder(engine_dir) / f"{digest_of(manifest.model_sha256)}.settings"
 
 
-def saved_settings(manifest: Manifest, engine_dir: Path | None) -> Settings:
+def saved_settings(manifest: Manifest, engine_dir: Path | None) -> EngineSettings:
     """What `quantrt engine` was last told for this model. It outlives an upgrade of TensorRT."""
     path = _settings_path(manifest, engine_dir)
     try:
-        return Settings.model_validate_json(read_text(path, "settings")) if path.is_file() else Settings()
+        return (
+            EngineSettings.model_validate_json(read_text(path, "settings"))
+            if path.is_file()
+            else EngineSettings()
+        )
     except ValueError as error:
         raise InputError(f"'{path}' is damaged. Run: quantrt engine BUNDLE --defaults") from error
 
 
-def save_settings(manifest: Manifest, engine_dir: Path | None, settings: Settings) -> None:
+def save_settings(manifest: Manifest, engine_dir: Path | None, settings: EngineSettings) -> None:
     path = _settings_path(manifest, engine_dir)
-    if settings != Settings():
+    if settings != EngineSettings():
         write_whole(path, settings.model_dump_json(indent=2, exclude_defaults=True).encode() + b"\n")
     elif path.exists():
         path.unlink()

@@ -45,7 +45,7 @@ class Hardware:
         return _JETSON_FIX if self.is_jetson else _DESKTOP_FIX
 
 
-class Answer(BaseModel):
+class ProbeResult(BaseModel):
     version: str = ""
     library_fault: str | None = None
     gpu: Gpu | None = None
@@ -117,11 +117,11 @@ def find_builder(flavour: Flavour, *, must_run: bool = False) -> Builder:
     return Builder(flavour=flavour, version=answer.version, gpu=answer.gpu if flavour == "tensorrt" else None)
 
 
-def ask(*modules: str) -> Answer:
+def ask(*modules: str) -> ProbeResult:
     """What the driver, and a TensorRT module if one is named, say of themselves in a child process."""
     done = run_module(probe.__name__, modules, timeout_s=_PROBE_TIMEOUT_S)
     try:
-        return Answer.model_validate_json(done.stdout.strip().rpartition("\n")[2])
+        return ProbeResult.model_validate_json(done.stdout.strip().rpartition("\n")[2])
     except ValidationError:
         fault = f"a process that loaded {' and '.join([*modules, 'the NVIDIA driver'])} {done.ending}"
-        return Answer(library_fault=fault, gpu_fault=fault)
+        return ProbeResult(library_fault=fault, gpu_fault=fault)

@@ -12,7 +12,7 @@ from quantrt.tensors import FREE, Shape, TensorSpec, show_shape
 
 # Raise it when the same options start to give another engine, so that older ones are not reused.
 RECIPE = 2
-PICTURE_BATCH = 8
+IMAGE_MAX_BATCH = 8
 
 
 class ShapeRange(BaseModel, frozen=True):
@@ -24,7 +24,7 @@ class ShapeRange(BaseModel, frozen=True):
         return all(low <= size <= high for low, size, high in zip(self.min, shape, self.max, strict=True))
 
 
-class Settings(BaseModel, frozen=True):
+class EngineSettings(BaseModel, frozen=True):
     """The flags of `quantrt engine` that change the engine."""
 
     max_batch: int | None = None
@@ -49,18 +49,18 @@ class EngineOptions(BaseModel, frozen=True):
     profile: dict[str, ShapeRange]  # For the inputs of `model.onnx`.
     form: Form = Form.TENSORS
     spec_sha256: str | None = None  # An image engine holds the spec's normalization.
-    settings: Settings = Settings()
+    settings: EngineSettings = EngineSettings()
 
     @classmethod
     def of(
         cls,
         manifest: Manifest,
-        settings: Settings | None = None,
+        settings: EngineSettings | None = None,
         form: Form | None = None,
         precision: Precision | None = None,
     ) -> "EngineOptions":
         """Raises InputError for settings that cannot work, before any time goes into a build."""
-        settings = settings or Settings()
+        settings = settings or EngineSettings()
         precision = precision or (Precision.INT8 if settings.calibrator else manifest.precision)
         takes_pictures = manifest.spec is not None and manifest.spec.task is not None
         form = form or (Form.PICTURES if takes_pictures else Form.TENSORS)
@@ -69,7 +69,7 @@ class EngineOptions(BaseModel, frozen=True):
         _check_precision(manifest, settings, precision)
         if precision != Precision.INT8:
             int8_only = {"implicit", "calibrator", "calib", "ranges_sha256"}
-            settings = Settings.model_validate(settings.model_dump(exclude=int8_only))
+            settings = EngineSettings.model_validate(settings.model_dump(exclude=int8_only))
         if unknown := set(settings.shapes) - {spec.name for spec in manifest.inputs}:
             raise InputError(
                 f"--shape names '{min(unknown)}', but the model takes {', '.join(map(str, manifest.inputs))}."
@@ -81,7 +81,7 @@ class EngineOptions(BaseModel, frozen=True):
         return cls(precision=precision, profile=profile, form=form, spec_sha256=digest, settings=settings)
 
 
-def _check_precision(manifest: Manifest, settings: Settings, precision: Precision) -> None:
+def _check_precision(manifest: Manifest, settings: EngineSettings, precision: Precision) -> None:
     wants_int8 = precision == Precision.INT8 or settings.implicit or settings.calibrator
     if wants_int8 and manifest.precision != Precision.INT8 and not settings.calibrator:
         raise InputError(
@@ -98,7 +98,7 @@ def _check_precision(manifest: Manifest, settings: Settings, precision: Precisio
         raise InputError("DLA computes in INT8 and FP16 only. Leave out --dla, or use another precision.")
 
 
-def _shape_range(spec: TensorSpec, manifest: Manifest, settings: Settings) -> ShapeRange:
+def _shape_range(spec: TensorSpec, manifest: Manifest, settings: EngineSettings) -> ShapeRange:
     """Unless told: a free batch runs from 1 to the sample's, and other sizes stay the sample's."""
     if given := settings.shapes.get(spec.name):
         _check_range(spec, given, settings)
@@ -115,7 +115,7 @@ def _shape_range(spec: TensorSpec, manifest: Manifest, settings: Settings) -> Sh
     return ShapeRange(min=(1, *sample[1:]), opt=(min(sample[0], most), *sample[1:]), max=(most, *sample[1:]))
 
 
-def _check_range(spec: TensorSpec, shapes: ShapeRange, settings: Settings) -> None:
+def _check_range(spec: TensorSpec, shapes: ShapeRange, settings: EngineSettings) -> None:
     for shape in (shapes.min, shapes.opt, shapes.max):
         if not spec.fits(shape):
             raise InputError(f"--shape gives {show_shape(shape)}, which does not fit the input {spec}.")

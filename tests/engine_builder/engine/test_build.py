@@ -8,7 +8,7 @@ from engine_builder.engine import Builder, build_engine
 from engine_builder.engine.build import explain_failure
 from engine_builder.engine.builder.kernels import is_weighted, layers_by_inspector
 from quantrt import InputError, MachineError
-from quantrt.runtime.children import Finished
+from quantrt.runtime.children import ChildResult
 from quantrt.runtime.tensorrt.engines import engine_key
 from tests.doubles.bundles import make_bundle
 from tests.doubles.machines import pretend_gpu
@@ -52,7 +52,7 @@ def test_a_plan_is_removed_if_its_record_cannot_be_written(fake_tensorrt, tmp_pa
     ],
 )
 def test_the_first_real_error_is_quoted(flavour, log, words):
-    assert words in explain_failure(Builder(flavour=flavour, version="1"), Finished(1, "", log), 60)
+    assert words in explain_failure(Builder(flavour=flavour, version="1"), ChildResult(1, "", log), 60)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from engine_builder.engine.settings import parse_shapes, with_digests
 from quantrt import InputError
 from quantrt.runtime.tensorrt.machine import free_host_bytes
-from quantrt.runtime.tensorrt.options import EngineOptions, Settings
+from quantrt.runtime.tensorrt.options import EngineOptions, EngineSettings
 from tests.commands import quantrt
 from tests.doubles.bundles import FLOAT_CONV, make_bundle
 from tests.doubles.machines import pretend_gpu
@@ -38,7 +38,7 @@ PLUGIN = '#include <stdio.h>\n__attribute__((constructor)) void loaded(void) { f
 def test_settings_that_cannot_work_are_refused_without_tensorrt(tmp_path, shape, settings, words):
     manifest = make_bundle(tmp_path / "b", FREE_SIDES, "fp16").manifest
     with pytest.raises(InputError, match=words):
-        EngineOptions.of(manifest, Settings(shapes=parse_shapes([shape], manifest), **settings))
+        EngineOptions.of(manifest, EngineSettings(shapes=parse_shapes([shape], manifest), **settings))
 
 
 def test_a_size_that_the_model_cannot_run_is_found_before_the_build(build_on, tmp_path):
@@ -53,7 +53,9 @@ def test_changed_calibration_data_changes_the_key(tmp_path):
     for content in (b"one", b"two"):
         (tmp_path / "rows.npy").write_bytes(content)
         digests.add(
-            with_digests(Settings(implicit=True, calib=str(tmp_path / "rows.npy")), bundle).ranges_sha256
+            with_digests(
+                EngineSettings(implicit=True, calib=str(tmp_path / "rows.npy")), bundle
+            ).ranges_sha256
         )
     assert len(digests) == 2
 

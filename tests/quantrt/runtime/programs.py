@@ -123,11 +123,11 @@ def own_graphs(bundle):
         for seed in range(5):
             check_answer(request(seed, 1), model.run(request(seed, 1)))
         assert counter("graph_launches") == 0
-        lanes = model.backend._lanes
-        strategy = lanes.call(lambda one: one._context.get_runtime_config().cuda_graph_strategy)
+        contexts = model.backend._contexts
+        strategy = contexts.call(lambda one: one._context.get_runtime_config().cuda_graph_strategy)
         assert strategy.name == "WHOLE_GRAPH_CAPTURE"
         model.backend.layer_times_ms(request(0, 1), 1)
-        assert lanes.call(lambda one: one._context.get_runtime_config()) is None
+        assert contexts.call(lambda one: one._context.get_runtime_config()) is None
         check_answer(request(6, 1), model.run(request(6, 1)))
     assert_nothing_is_held()
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from quantrt.vision.images import PictureError, as_rgb, decode_image, read_image
+from quantrt.vision.images import ImageError, as_rgb, decode_image, read_image
 
 COLOURS = np.array([[(220, 30, 30), (30, 220, 30), (30, 30, 220)], [(0, 0, 0), (128,) * 3, (255,) * 3]])
 RGB = COLOURS.astype(np.uint8).repeat(32, axis=0).repeat(32, axis=1)
@@ -101,7 +101,7 @@ def test_what_is_transparent_shows_white_and_not_its_hidden_colour():
 @pytest.mark.parametrize("form", ["JPEG", "progressive", "CMYK JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM"])
 def test_a_truncated_file_is_refused_and_not_half_shown(form):
     data = COLOUR_FILES[form]
-    with pytest.raises(PictureError, match="damaged or cut off"):
+    with pytest.raises(ImageError, match="damaged or cut off"):
         decode_image(data[: len(data) * 4 // 5])
 
 
@@ -119,14 +119,14 @@ def test_a_truncated_file_is_refused_and_not_half_shown(form):
     ids=["empty", "text", "pcx", "float", "just over", "bomb", "thread"],
 )
 def test_refusals_name_their_cause(data, cause):
-    with pytest.raises(PictureError, match=cause):
+    with pytest.raises(ImageError, match=cause):
         decode_image(data)
 
 
 def test_a_file_that_cannot_be_read_is_named(tmp_path):
     (tmp_path / "notes.jpg").write_text("hello")
     for name in ("notes.jpg", "missing.jpg"):
-        with pytest.raises(PictureError, match=name):
+        with pytest.raises(ImageError, match=name):
             read_image(tmp_path / name)
 
 
@@ -141,7 +141,7 @@ def test_every_kind_of_source_gives_the_same_pixels(tmp_path):
 
 @pytest.mark.parametrize("source", [RGB / 255, RGB.transpose(2, 0, 1), RGB[None], RGB[:0], None, [[0]]])
 def test_other_arrays_and_objects_are_refused(source):
-    with pytest.raises(PictureError, match=r"must be uint8 RGB|is a path"):
+    with pytest.raises(ImageError, match=r"must be uint8 RGB|is a path"):
         as_rgb(source)
 
 
@@ -153,6 +153,6 @@ def test_a_jpeg_with_a_damaged_header_gives_pixels_or_a_picture_error():
         data[at : at + rng.randrange(3)] = rng.randbytes(rng.randrange(3))
         try:
             assert decode_image(bytes(data)).shape[2] == 3
-        except PictureError:
+        except ImageError:
             refused += 1
     assert 0 < refused < 2000

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from engine_builder.engine.serving_graph.derive import derive
-from engine_builder.engine.serving_graph.labels import give_labels
-from engine_builder.engine.serving_graph.pixels import as_pixels, take_pixels
+from engine_builder.engine.serving_graph.labels import append_argmax
+from engine_builder.engine.serving_graph.pixels import as_pixels, prepend_preprocessing
 from engine_builder.ir.export import tensor_spec
 from engine_builder.ir.load import load_graph
 from engine_builder.ir.run import Runner
@@ -42,7 +42,7 @@ def test_normalization_in_the_graph_is_exact(dtype, layout, order):
     graph = parse(f"g ({ONNX_TYPES[dtype]}{shape} x) => (float{shape} y) {{ f = Cast<to=1>(x)  y = Neg(f) }}")
     wanted = run(graph, {"x": tensor})
 
-    assert take_pixels(graph, settings)
+    assert prepend_preprocessing(graph, settings)
     assert (tensor_spec(graph.inputs[0]).dtype, tensor_spec(graph.inputs[0]).shape) == ("uint8", pixels.shape)
     assert [node.op for node in graph.inputs[0].outputs] == ["Cast"], "TensorRT takes uint8 only into a Cast"
     np.testing.assert_equal(run(graph, {graph.inputs[0].name: pixels}), wanted)
@@ -51,7 +51,7 @@ def test_normalization_in_the_graph_is_exact(dtype, layout, order):
 
 def test_a_model_that_computes_on_its_codes_keeps_its_input():
     graph = parse("g (uint8[1,3,2,2] x) => (uint8[1,3,2,2] y) { y = Transpose<perm=[0,1,3,2]>(x) }")
-    assert not take_pixels(graph, Preprocess(height=2, width=2, layout="NCHW"))
+    assert not prepend_preprocessing(graph, Preprocess(height=2, width=2, layout="NCHW"))
     assert [node.op for node in graph.nodes] == ["Transpose"]
 
 
@@ -71,7 +71,7 @@ def test_the_label_map_is_the_decoder_s(shape, kind, body, label_type):
     feeds, framing = {"x": normal(*shape)}, frame((30, 20), Preprocess(height=12, width=16))
     wanted = Semantic().decode(list(run(graph, feeds).values()), framing)
 
-    assert give_labels(graph, Semantic(), (12, 16), feeds)
+    assert append_argmax(graph, Semantic(), (12, 16), feeds)
     (labels,) = run(graph, feeds).values()
     assert labels.dtype == label_type
     np.testing.assert_equal(vars(Semantic().decode([labels], framing)), vars(wanted))

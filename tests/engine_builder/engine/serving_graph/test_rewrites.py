@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from engine_builder.engine.serving_graph.batch import with_free_batch
-from engine_builder.engine.serving_graph.half import in_half, measure_ranges
+from engine_builder.engine.serving_graph.half import convert_to_fp16, measure_ranges
 from engine_builder.engine.serving_graph.tail import split_tail
 from engine_builder.engine.serving_graph.unquantize import nodes_without_a_kernel, unquantize
 from engine_builder.ir.run import Runner
@@ -104,7 +104,7 @@ def test_no_fp16_tensor_overflows_and_the_outputs_stay_close(seed):
     text = f"g (float[1,4,6,6] x) => (float[1,4,6,6] y) {{ t0 = Abs(x) {body} y = Add(t6, x) }}"
     graph = parse(text, w=(4, 4, 1, 1), big=np.float32(3e4))
 
-    half = in_half(graph, measure_ranges(graph, [X]))
+    half = convert_to_fp16(graph, measure_ranges(graph, [X]))
 
     # As outputs, they really are rounded to FP16: ONNX Runtime would otherwise compute them in float.
     halves = Runner(half, [t.name for n in half.nodes for t in n.outputs if t.name in half_tensors(half)])(X)
@@ -115,7 +115,7 @@ def test_no_fp16_tensor_overflows_and_the_outputs_stay_close(seed):
 @needs_fp16_rounding
 def test_fp16_pairs_keep_every_weight_code_and_feed_their_layer_directly():
     graph = quantized()
-    half = in_half(graph, measure_ranges(graph, [X]))
+    half = convert_to_fp16(graph, measure_ranges(graph, [X]))
 
     assert half.opset == 19
     assert all(t.inputs[0].op == "DequantizeLinear" for n in half.nodes if n.op == "Conv" for t in n.inputs)
@@ -126,7 +126,7 @@ def test_fp16_pairs_keep_every_weight_code_and_feed_their_layer_directly():
 
 def test_a_scale_that_fp16_cannot_hold_keeps_its_layer_and_pairs_in_fp32():
     graph = quantized(weight_scale=1e-9)
-    half = in_half(graph, measure_ranges(graph, [X]))
+    half = convert_to_fp16(graph, measure_ranges(graph, [X]))
 
     assert all(node.inputs[1].dtype == np.float32 for node in half.nodes if node.name in ("xq", "wq", "wd"))
     assert all(t.inputs[0].op == "DequantizeLinear" for n in half.nodes if n.op == "Conv" for t in n.inputs)
@@ -136,7 +136,7 @@ def test_a_scale_that_fp16_cannot_hold_keeps_its_layer_and_pairs_in_fp32():
 def test_arithmetic_on_sizes_stays_exact():
     graph = parse("g (float[2051] x) => (float[1] y) { s = Shape(x)  f = Cast<to=1>(s)  y = Abs(f) }")
     feeds = {"x": normal(2051)}
-    assert not half_tensors(in_half(graph, measure_ranges(graph, [feeds])))
+    assert not half_tensors(convert_to_fp16(graph, measure_ranges(graph, [feeds])))
 
 
 @pytest.mark.parametrize(
