@@ -1,1 +1,1 @@
-"""Where Q/DQ pairs go, which scales they get, and the portable graph that results."""
+"""Q/DQ placement, calibration, accuracy recovery, and writing the portable INT8 graph."""

@@ -13,7 +13,7 @@ from quantrt.tensors import FREE, Shape, Tensors
 
 
 def multiply_adds(graph: gs.Graph, feeds: Tensors) -> dict[str, int]:
-    """For each weighted layer, on inputs of the size of `feeds`."""
+    """Count each weighted layer's multiply-adds, for inputs shaped like `feeds`."""
     layers = [node for node in graph.nodes if node.op in WEIGHTED]
     types = infer_types(graph, {name: values.shape for name, values in feeds.items()})
     shapes: dict[str, Shape] = {

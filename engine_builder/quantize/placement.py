@@ -1,4 +1,4 @@
-"""Which inputs get a Q/DQ pair, by NVIDIA's rules.
+"""Q/DQ placement: choose the inputs that get a pair.
 
 Pairs go on inputs only. So no Q stands between a layer and its activation, and the decode tail and the
 outputs stay in float.
@@ -62,7 +62,7 @@ def place(model: FloatModel, *, can_measure: bool, keep_float: Mapping[str, str]
 
 
 def keep_placement(model: FloatModel, keep_float: Mapping[str, str] | None = None) -> Placement:
-    """The source's own pairs, wherever the portable form has room for them."""
+    """Keep the source's own Q/DQ pairs, wherever the portable form allows them."""
     graph, placement = model.graph, Placement([], [], {})
     unfit = {**_unfit_layers(graph), **(keep_float or {})}
     for node in graph.nodes:
@@ -118,7 +118,7 @@ def _unfit_layers(graph: gs.Graph) -> dict[str, str]:
 
 
 def _decodes_a_distribution(layer: gs.Node) -> bool:
-    """A fixed weighted sum over a Softmax: how YOLOv8 and its kin turn bins into box sides."""
+    """Detect a fixed weighted sum over a Softmax, as in YOLOv8's box decoding."""
     tensor, weights = layer.inputs[0], layer.inputs[1]
     while (maker := producer(tensor)) is not None and (selected_inputs(maker) or maker.op in CLAMPS):
         tensor = maker.inputs[0]

@@ -1,4 +1,4 @@
-"""A scale for every placed pair."""
+"""The quantization plan: a scale for every placed Q/DQ pair."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -32,7 +32,7 @@ class ActivationScale:
 
 @dataclass(frozen=True)
 class Plan:
-    """All that turns a float graph into its INT8 form."""
+    """The scales, rounded weights and bias corrections that turn a float graph into INT8."""
 
     activations: dict[Edge, ActivationScale] = field(default_factory=dict)
     weights: dict[Edge, WeightScales] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class Plan:
 
     @property
     def nodes(self) -> list[str]:
-        """Those with a pair on an input."""
+        """Names of the nodes that have a Q/DQ pair on an input."""
         return list(dict.fromkeys(edge.node for edge in (*self.activations, *self.weights) if edge.node))
 
     def only(self, nodes: Collection[str]) -> "Plan":
@@ -58,7 +58,7 @@ def edge_tensors(graph: gs.Graph) -> dict[Edge, gs.Tensor]:
 
 
 def needs_measuring(grid: Grid | None) -> bool:
-    """False where the source's scale is kept as it is."""
+    """Return whether a tensor needs calibration, or can keep the source's scale."""
     return grid is None or not grid.fits_int8 or grid.averaged
 
 

@@ -1,4 +1,4 @@
-"""A float model and a plan, written out as the one Q/DQ form that every TensorRT from 8.0 on takes."""
+"""Write a float model and its plan as a Q/DQ graph that TensorRT 8.0 and later accept."""
 
 import numpy as np
 import onnx
@@ -15,7 +15,7 @@ from quantrt.tensors import Array
 
 
 def portable_graph(model: FloatModel, plan: Plan) -> gs.Graph:
-    """A new graph; `model` is left as it was."""
+    """Build the Q/DQ graph for `plan`. Does not mutate `model`."""
     model = model.copy()
     graph = model.graph
     trim_saturations(model, {edge: entry.scale for edge, entry in plan.activations.items()})

@@ -1,4 +1,4 @@
-"""From a float model to its plan: place, observe, choose scales, and say what that changed."""
+"""Collect the statistics that a plan needs, and record its changes in the change log."""
 
 from collections.abc import Iterable, Mapping
 
@@ -27,7 +27,7 @@ _WEIGHT_CHANGES: Mapping[str, tuple[str, str]] = {
 def observe(
     model: FloatModel, edges: Iterable[Edge], samples: Samples, known: Statistics | None = None
 ) -> Statistics:
-    """Statistics of the tensors at `edges`, added to those already `known`."""
+    """Collect statistics of the tensors at `edges`, skipping those already in `known`."""
     tensors, nodes = edge_tensors(model.graph), {node.name: node for node in model.graph.nodes}
     axes: dict[str, int] = {}
     for edge in (edge for edge in edges if tensors[edge].name not in (known or {})):
@@ -36,7 +36,7 @@ def observe(
 
 
 def record_plan(log: ChangeLog, model: FloatModel, plan: Plan) -> None:
-    """Each kind of change is measured alone, against the float graph."""
+    """Log each kind of change in `plan`, with its effect measured alone against the float graph."""
 
     def record(name: str, description: str, only: Plan) -> None:
         nodes = [

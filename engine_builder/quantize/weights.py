@@ -25,14 +25,14 @@ class WeightScales:
         return self.scales.reshape([-1 if axis == self.axis else 1 for axis in range(rank)])
 
     def rounded(self, weights: Array) -> Array:
-        """The weights that the engine will compute with."""
+        """Return the weights after quantizing and dequantizing them."""
         scales = self.spread(weights.ndim)
         codes = np.rint(weights / scales).clip(-128, 127) if self.learned is None else self.learned
         return np.asarray(codes * scales + 0, np.float32)  # Adding zero turns -0.0 into 0.0.
 
 
 def weight_scales(layer: gs.Node, slot: int, steps: Array | None) -> WeightScales:
-    """Channels whose trained `steps` fit INT8 keep them, and so their exact values."""
+    """Choose a layer's weight scales. Channels whose trained `steps` fit INT8 keep them."""
     weights = layer.inputs[slot].values
     per_channel = slot == 1 and weights.ndim > 1 and layer.op != "ConvTranspose"
     axis = output_channel_axis(layer, weights.ndim) if per_channel else None

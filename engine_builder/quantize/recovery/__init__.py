@@ -1,1 +1,1 @@
-"""Winning back the accuracy that plain INT8 loses. Every choice is made by structure or measurement."""
+"""Accuracy recovery: equalization, bias correction, weight rounding and fallback to float."""

@@ -18,7 +18,7 @@ _MIN_PLACES = 16
 
 
 def bias_offsets(model: FloatModel, plan: Plan, samples: Iterable[Tensors]) -> dict[str, Array]:
-    """For each layer, the mean of its float output less that of its INT8 output, on float inputs."""
+    """Compute each layer's mean float output minus its mean INT8 output, on float inputs."""
     layers = [
         node
         for node in model.graph.nodes

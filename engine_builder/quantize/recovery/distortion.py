@@ -1,4 +1,4 @@
-"""One number for how far a graph's outputs are from a reference. Small errors add up in it."""
+"""Output distortion against a reference graph, as a noise-to-signal power ratio."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,7 +66,7 @@ class Distortion:
 
 
 def _partners(wanted: Detections, found: Detections) -> Detections:
-    """For each wanted box the nearest of its class, with a score of 0 if none overlaps it."""
+    """Match each wanted box to the nearest of its class, with a score of 0 if none overlaps it."""
     if not len(found):
         return Detections(wanted.boxes_xyxy, 0 * wanted.scores, wanted.class_ids)
     overlaps = paired_iou(wanted.boxes_xyxy[:, None], found.boxes_xyxy[None])

@@ -33,7 +33,7 @@ class Equalization:
 
 
 def find_equalizations(model: FloatModel, plan: Plan, statistics: Statistics) -> list[Equalization]:
-    """The best one for each tensor that INT8 layers read through a scale that was not trained."""
+    """Find the best equalization for each INT8 layer input whose scale was not trained."""
     readers: dict[str, list[gs.Node]] = {}
     for node in model.graph.nodes:
         entry = plan.activations.get(Edge(node.name, 0))
@@ -110,7 +110,7 @@ def _relative_weight_sizes(layer: gs.Node) -> Array:
 
 
 def _noise(layer: gs.Node, exact_weights: bool, factors: Array, peaks: Array, power: Array) -> float:
-    """The mean over output channels of rounding noise over signal, for uniform and independent errors."""
+    """Estimate the mean noise-to-signal ratio of the output channels, assuming independent errors."""
     weights = grouped_weights(layer, layer.inputs[1].values)
     groups, _, inputs, taps = weights.shape
     step = (peaks / factors).max() / 127

@@ -1,4 +1,4 @@
-"""Choosing the fewest layers to return to float."""
+"""Per-layer quantization sensitivity, and the choice of layers that fall back to float."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,18 +10,21 @@ from quantrt.console import track
 MAX_FLOAT_WORK_SHARE = 0.10
 MAX_FLOAT_LAYER_SHARE = 0.15
 # A layer is worth its conversions only if it causes this much of the error that is left.
-_MIN_HARM_SHARE = 0.03
+_MIN_ERROR_SHARE = 0.03
 # One island at the end costs a single conversion, so it may be larger.
 MAX_TRANSFORMER_WORK_SHARE = 0.15
 _BOUNDARY = ""
+# Groups this small are measured on both halves, rather than by subtraction.
+_SMALL_GROUP = 4
 
 
 def choose_float_layers(
     graph: gs.Graph, harms: Mapping[str, float], work: Mapping[str, int], in_float: set[str], excess: float
 ) -> list[str]:
-    """Nodes to take out of INT8 until the share `excess` of all harm is gone, or the limits are reached.
+    """Choose nodes to run in float until the share `excess` of the error is gone, or a limit is hit.
 
-    Each island of float costs two conversions on the GPU, so the neighbours of float layers come cheaper.
+    `harms` is each node's sensitivity. Each island of float costs two reformats on the GPU,
+    so the neighbours of float layers are cheaper.
     """
     neighbours, chosen = _neighbours(graph), list[str]()
     transposed = {node.name for node in graph.nodes if node.op == "ConvTranspose"}  # Float in any case.
@@ -41,8 +44,8 @@ def choose_float_layers(
         return few_convs and len(layers) <= layer_limit and sum(map(work.__getitem__, layers)) <= work_limit
 
     while (total := sum(left.values())) > enough:
-        harmful = [name for name, harm in left.items() if harm >= _MIN_HARM_SHARE * total]
-        affordable = [name for name in harmful if name not in work or within_limits(name)]
+        sensitive = [name for name, error in left.items() if error >= _MIN_ERROR_SHARE * total]
+        affordable = [name for name in sensitive if name not in work or within_limits(name)]
         if not affordable:
             break
         chosen.append(max(affordable, key=lambda name: left[name] / cost(name)))
@@ -52,7 +55,7 @@ def choose_float_layers(
 
 
 def transformer_head(graph: gs.Graph, work: Mapping[str, int]) -> list[str]:
-    """The layers after the last Conv, if they hold attention and little of the work, as in DETR.
+    """Find the layers after the last Conv, if they hold attention and little of the work, as in DETR.
 
     Its error is spread over too many layers for any one of them to be chosen.
     """
@@ -90,23 +93,23 @@ def _neighbours(graph: gs.Graph) -> dict[str, set[str]]:
     return neighbours
 
 
-_NEIGHBOURS = 4
-
-
-def measure_harms(
+def measure_sensitivity(
     nodes: Sequence[str], distortion_of: Callable[[Sequence[str]], float], trials: int
 ) -> dict[str, float]:
-    """With fewer `trials` than nodes, runs of nodes are tried together and the worst halved in turn."""
+    """Measure the distortion that quantizing each node alone causes.
+
+    With fewer `trials` than nodes, it measures groups of nodes and bisects the worst.
+    """
     count = len(nodes) if trials >= len(nodes) else max(trials // 3, 1)
     runs = [nodes[len(nodes) * index // count : len(nodes) * (index + 1) // count] for index in range(count)]
-    measured = [(distortion_of(run), run) for run in track(runs, "Ranking the layers by their harm")]
+    measured = [(distortion_of(run), run) for run in track(runs, "Measuring layer sensitivity")]
     if count < len(nodes):
-        for _ in track(range(trials - count), "Looking closer at the worst"):
+        for _ in track(range(trials - count), "Bisecting the most sensitive layers"):
             total, run = worst = max((entry for entry in measured if len(entry[1]) > 1), key=lambda e: e[0])
             first, second = run[: len(run) // 2], run[len(run) // 2 :]
             own = distortion_of(first)
             measured.remove(worst)
-            # Harms add up well enough to steer the search, but not to clear a culprit's neighbours.
-            rest = distortion_of(second) if len(run) <= _NEIGHBOURS else max(total - own, 0)
+            # Sensitivities add up well enough to steer the search, but not to clear a culprit's neighbours.
+            rest = distortion_of(second) if len(run) <= _SMALL_GROUP else max(total - own, 0)
             measured += [(own, first), (rest, second)]
     return {name: total / len(run) for total, run in measured for name in run}

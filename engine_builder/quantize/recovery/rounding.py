@@ -23,7 +23,7 @@ _DAMPING = 0.05
 
 
 def learn_rounding(model: FloatModel, plan: Plan, samples: Iterable[Tensors]) -> dict[Edge, WeightScales]:
-    """The plan's weight scales, with learned integers wherever the source had not fixed them."""
+    """Learn the rounding of every weight that the source did not train as an integer."""
     learned = dict(plan.weights)
     layers = [
         node

@@ -1,4 +1,4 @@
-"""The search for an accurate plan. Each step is tried on samples that set no range, and kept if it helps."""
+"""Search for an accurate plan. Each step is tested on samples outside calibration, and kept if it helps."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,11 @@ from engine_builder.quantize.portable import portable_graph
 from engine_builder.quantize.recovery.bias import bias_offsets
 from engine_builder.quantize.recovery.distortion import Distortion
 from engine_builder.quantize.recovery.equalize import Equalization, equalize, find_equalizations
-from engine_builder.quantize.recovery.fallback import choose_float_layers, measure_harms, transformer_head
+from engine_builder.quantize.recovery.fallback import (
+    choose_float_layers,
+    measure_sensitivity,
+    transformer_head,
+)
 from engine_builder.quantize.recovery.rounding import learn_rounding
 from engine_builder.quantize.steps import observe
 from engine_builder.quantize.weights import WeightScales
@@ -24,7 +28,7 @@ from quantrt.options import Effort, Method
 from quantrt.spec.pipeline import Pipeline
 from quantrt.vision.tasks import task_of
 
-HARMFUL = "INT8 did too much harm there"
+TOO_SENSITIVE = "it is too sensitive to quantization"
 # Below this distortion a model is left without the steps that cost time on the GPU.
 _AIM_WITH_MULS_DB = 35.0
 # A step that costs time on the GPU, or rests on few samples, must gain this much.
@@ -38,7 +42,7 @@ _LAYER_OVERHEAD = 6e6
 @dataclass(frozen=True)
 class _Budget:
     tuning_samples: int
-    harm_samples: int
+    sensitivity_samples: int
     # For ranking the layers. Counted in work and not in time, so that builds can be repeated exactly.
     multiply_adds: float
 
@@ -51,7 +55,7 @@ _BUDGETS = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class SearchSettings:
     method: Method = Method.AUTO
     effort: Effort = Effort.DEFAULT
     recover: bool = True
@@ -61,10 +65,13 @@ class Settings:
     touch_trained: bool = False
 
     def place(self, model: FloatModel, harmful: Sequence[str] = (), *, can_measure: bool = True) -> Placement:
-        keep_float = {**dict.fromkeys(harmful, HARMFUL), **self.keep_float}
+        keep_float = {**dict.fromkeys(harmful, TOO_SENSITIVE), **self.keep_float}
         if self.keep_placement:
             return keep_placement(model, keep_float)
         return place(model, can_measure=can_measure, keep_float=keep_float)
+
+
+Settings = SearchSettings  # The released name.
 
 
 @dataclass(frozen=True)
@@ -78,8 +85,9 @@ class Solution:
     equalized: Sequence[str] = ()
     corrects_biases: bool = False
     learned: Mapping[Edge, WeightScales] = field(default_factory=dict)
+    # Nodes that fell back to float.
     harmful: Sequence[str] = ()
-    # Node -> the distortion that its pairs cause alone.
+    # Sensitivity: node -> the distortion that its pairs cause alone.
     harms: Mapping[str, float] = field(default_factory=dict)
 
 
@@ -89,9 +97,9 @@ def solve(
     samples: Samples,
     pipeline: Pipeline | None,
     work: Mapping[str, int],
-    settings: Settings,
+    settings: SearchSettings,
 ) -> Solution:
-    """`work` is each layer's multiply-adds. `model` is left as it was."""
+    """Search for a plan. `work` is each layer's multiply-adds. Does not mutate `model`."""
     search = _Search(model, reference, samples, pipeline, work, settings)
     recover = settings.recover and not settings.keep_placement
     if recover:
@@ -125,7 +133,7 @@ class _Search:
         samples: Samples,
         pipeline: Pipeline | None,
         work: Mapping[str, int],
-        settings: Settings,
+        settings: SearchSettings,
     ) -> None:
         self.settings, self.pipeline, self.work = settings, pipeline, work
         self.budget = _BUDGETS[settings.effort]
@@ -180,13 +188,13 @@ class _Search:
         model, plan = self.best.model, self.best.plan
         run_cost = sum(self.work.values()) + _LAYER_OVERHEAD * len(self.work) or 1
         runs = self.budget.multiply_adds / run_cost
-        samples = int(np.clip(runs / max(len(plan.nodes), 1), 2, self.budget.harm_samples))
+        samples = int(np.clip(runs / max(len(plan.nodes), 1), 2, self.budget.sensitivity_samples))
         alone = Distortion(model.graph, self.feeds[:samples], self.pipeline)
         trials = max(int(runs / samples), 4)
-        harms = measure_harms(
+        sensitivity = measure_sensitivity(
             plan.nodes, lambda nodes: alone(portable_graph(model, plan.only(nodes))), trials
         )
-        self.best = replace(self.best, harms=harms)
+        self.best = replace(self.best, harms=sensitivity)
 
     def return_layers_to_float(self) -> None:
         task = task_of(self.pipeline.spec.decoder if self.pipeline else None)
@@ -195,17 +203,17 @@ class _Search:
         if self.best_db >= aim_db:
             return
         trained = {edge.node for edge, entry in start.plan.activations.items() if entry.origin == "trained"}
-        harms = {
-            n: harm for n, harm in start.harms.items() if self.settings.touch_trained or n not in trained
+        sensitivity = {
+            n: error for n, error in start.harms.items() if self.settings.touch_trained or n not in trained
         }
-        # Harms add up only roughly, so the aim is set a little beyond what is needed.
+        # Sensitivities add up only roughly, so the aim is set a little beyond what is needed.
         excess = 1 - 10 ** ((self.best_db - aim_db - 1) / 10)
         harmful = choose_float_layers(
-            start.model.graph, harms, self.work, set(start.plan.float_layers), excess
+            start.model.graph, sensitivity, self.work, set(start.plan.float_layers), excess
         )
         if harmful:
             self._try(replace(start, harmful=harmful))
-        head = [name for name in transformer_head(start.model.graph, self.work) if name in harms]
+        head = [name for name in transformer_head(start.model.graph, self.work) if name in sensitivity]
         if head and self.best_db < aim_db:
             self._try(replace(start, harmful=head))
 

@@ -10,7 +10,7 @@ from engine_builder.quantize.plan import Plan, make_plan
 from engine_builder.quantize.portable import portable_graph
 from engine_builder.quantize.recovery.bias import bias_offsets
 from engine_builder.quantize.recovery.equalize import equalize, find_equalizations
-from engine_builder.quantize.recovery.fallback import choose_float_layers, measure_harms
+from engine_builder.quantize.recovery.fallback import choose_float_layers, measure_sensitivity
 from engine_builder.quantize.recovery.rounding import learn_rounding
 from quantrt.options import Effort, Method
 from tests import networks
@@ -104,7 +104,7 @@ def chain_with_a_planted_outlier(side=16):
 
 
 @pytest.mark.parametrize("effort", list(Effort))
-def test_only_the_harmful_layer_returns_to_float(effort, tmp_path):
+def test_only_the_sensitive_layer_returns_to_float(effort, tmp_path):
     source = chain_with_a_planted_outlier()
     result, manifest = built(source, tmp_path, effort=effort, method=Method.MINMAX)
     assert list(manifest.coverage.float_layers) == ["Conv4"]
@@ -138,7 +138,7 @@ def test_float_layers_stay_within_a_tenth_of_the_work_and_prefer_a_run():
 
 def test_with_few_trials_the_worst_node_is_still_found():
     true, tried = {f"n{index}": 9.0 if index == 137 else 0.01 for index in range(200)}, []
-    harms = measure_harms(
+    harms = measure_sensitivity(
         list(true), lambda nodes: tried.append(nodes) or sum(map(true.get, nodes)), trials=40
     )
     assert (max(harms, key=harms.get), harms["n137"]) == ("n137", pytest.approx(9))
