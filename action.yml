@@ -9,7 +9,7 @@ inputs:
     description: Names the artifact and the cache. Each use in a workflow needs its own.
     default: quantrt
   calib:
-    description: Typical inputs. A folder of pictures, a list file, a video, .npz or .npy.
+    description: Typical inputs. A folder of images, a list file, a video, .npz or .npy.
   preset:
     description: The model's family, such as yolov8.
   config:

@@ -1,7 +1,7 @@
 """Accuracy and cost of quantrt beside ONNX Runtime's quantizer and NVIDIA ModelOpt, in simulated INT8.
 
-    python benchmarks/accuracy.py MODELS --calib PICTURES --data LABELLED --work SCRATCH --modelopt PYTHON
-    python benchmarks/accuracy.py MODELS --calib PICTURES --work SCRATCH --memory
+    python benchmarks/accuracy.py MODELS --calib IMAGES --data LABELLED --work SCRATCH --modelopt PYTHON
+    python benchmarks/accuracy.py MODELS --calib IMAGES --work SCRATCH --memory
 
 MODELS holds NAME/model.onnx or NAME.onnx for the specs in benchmarks/models/NAME.toml.
 ModelOpt pins its own onnx, so it needs an environment of its own:
@@ -23,13 +23,13 @@ import numpy as np
 from PIL import Image
 
 from engine_builder.data.samples import list_files, open_samples
-from engine_builder.evaluate.labels.data import open_data, picture_paths
-from engine_builder.evaluate.labels.scoring import Scorer, find_truth
+from engine_builder.evaluate.labels.data import image_paths, open_data
+from engine_builder.evaluate.labels.scoring import Scorer, find_ground_truth
 from engine_builder.evaluate.result import Score
 from engine_builder.ir.load import load_graph
 from engine_builder.ir.run import Runner
 from engine_builder.pipeline.options import BuildOptions
-from engine_builder.pipeline.prepare import Job, prepare
+from engine_builder.pipeline.prepare import PreparedModel, prepare
 from engine_builder.quantize.coverage import multiply_adds
 from quantrt.bundle import MODEL, Bundle
 from quantrt.console import note, say
@@ -66,10 +66,12 @@ def build(name: str, effort: str, calib: Path, folder: Path, options: argparse.N
     return measure([*command, "--out", folder / "bundle"], folder)
 
 
-def quantize(name: str, tool: str, job: Job, folder: Path, options: argparse.Namespace) -> dict[str, float]:
+def quantize(
+    name: str, tool: str, prepared: PreparedModel, folder: Path, options: argparse.Namespace
+) -> dict[str, float]:
     """The other tools get their inputs ready made, so they are not billed for reading images."""
-    inputs, samples = folder / "inputs.npy", open_samples(options.calib, job.inputs, job.pipeline)
-    np.save(inputs, np.concatenate([feeds[job.inputs[0].name] for feeds in samples]))
+    inputs, samples = folder / "inputs.npy", open_samples(options.calib, prepared.inputs, prepared.pipeline)
+    np.save(inputs, np.concatenate([feeds[prepared.inputs[0].name] for feeds in samples]))
     python = options.modelopt if tool == "modelopt" else sys.executable
     arguments = [tool, model_file(name, options), inputs, folder / MODEL]
     cost = measure([python, HERE / "accuracy_others.py", *arguments], folder)
@@ -77,18 +79,18 @@ def quantize(name: str, tool: str, job: Job, folder: Path, options: argparse.Nam
     return cost
 
 
-def score(model: Path, job: Job, options: argparse.Namespace) -> Score:
+def score(model: Path, prepared: PreparedModel, options: argparse.Namespace) -> Score:
     notes: list[str] = []
-    samples = open_data(options.data, job.inputs, job.pipeline, None, options.max_samples, notes)
-    truth = find_truth(job.pipeline, options.data, picture_paths(samples), None, notes)
+    samples = open_data(options.data, prepared.inputs, prepared.pipeline, None, options.max_samples, notes)
+    truth = find_ground_truth(prepared.pipeline, options.data, image_paths(samples), None, notes)
     if truth is None:
-        raise InputError(f"'{options.data}' has no labels for {job.source.path}. See docs/accuracy.md.")
+        raise InputError(f"'{options.data}' has no labels for {prepared.source.path}. See docs/accuracy.md.")
     scorer, source, session = (
-        Scorer(job.pipeline, truth),
-        Runner(job.reference, fast=True),
+        Scorer(prepared.pipeline, truth),
+        Runner(prepared.reference, fast=True),
         cpu_session(model),
     )
-    names = [output.name for output in job.outputs]
+    names = [output.name for output in prepared.outputs]
     for sample in samples.in_full():
         scorer.add(
             sample, source(sample.feeds), dict(zip(names, session.run(names, sample.feeds), strict=True))
@@ -98,7 +100,7 @@ def score(model: Path, job: Job, options: argparse.Namespace) -> Score:
     return labelled.scores[0]
 
 
-def int8_shares(model: Path, job: Job) -> list[str]:
+def int8_shares(model: Path, prepared: PreparedModel) -> list[str]:
     """Counted from the file, alike for all tools: a layer is INT8 if both its inputs are dequantized."""
 
     def dequantized(tensor) -> bool:
@@ -107,7 +109,7 @@ def int8_shares(model: Path, job: Job) -> list[str]:
         return bool(tensor.inputs) and tensor.inputs[0].op == "DequantizeLinear"
 
     graph = load_graph(model)
-    work = multiply_adds(graph, job.log.probes[0])
+    work = multiply_adds(graph, prepared.log.probes[0])
     int8 = {node.name for node in graph.nodes if node.name in work and all(map(dequantized, node.inputs[:2]))}
     convs = {node.name for node in graph.nodes if node.op == "Conv"}
     share = sum(work[name] for name in int8) / sum(work.values())
@@ -118,8 +120,8 @@ def int8_shares(model: Path, job: Job) -> list[str]:
 
 
 def accuracy_rows(name: str, options: argparse.Namespace) -> Iterator[list[str]]:
-    job = prepare(BuildOptions(model=model_file(name, options), out=options.work, config=SPECS[name]))
-    quantized, first = bool(job.model.grids), True
+    prepared = prepare(BuildOptions(model=model_file(name, options), out=options.work, config=SPECS[name]))
+    quantized, first = bool(prepared.model.grids), True
     for tool in (tool for tool in options.tools if tool in EFFORTS or not quantized):
         folder, ours = new_folder(f"{name}.{tool}", options), tool in EFFORTS
         note(f"{name}: {tool}, in {folder}")
@@ -129,19 +131,19 @@ def accuracy_rows(name: str, options: argparse.Namespace) -> Iterator[list[str]]
                 folder / "bundle" / MODEL,
             )
         else:
-            cost, model = quantize(name, tool, job, folder, options), folder / MODEL
+            cost, model = quantize(name, tool, prepared, folder, options), folder / MODEL
         if not model.exists():
             yield [name, tool, f"exit status {cost['status']}: see {folder / 'log.txt'}", *[""] * 7]
             continue
-        scored = score(model, job, options)
+        scored = score(model, prepared, options)
         if first:
             yield [name, "source", f"{scored.source.value:.2f} {scored.name}", *[""] * 7]
         first, gate = False, Bundle.open(model.parent).manifest.accuracy.verdict if ours else "none"
         figures = [f"{scored.bundle.value:.2f}", scored.difference.show(signed=True), gate]
-        yield [name, tool, *figures, *int8_shares(model, job), *(f"{cost[key]:.0f}" for key in COSTS)]
+        yield [name, tool, *figures, *int8_shares(model, prepared), *(f"{cost[key]:.0f}" for key in COSTS)]
 
 
-def derive_pictures(calib: Path, number: int, folder: Path) -> None:
+def derive_images(calib: Path, number: int, folder: Path) -> None:
     """Crops, every other round mirrored. Plain copies would be dropped as duplicates."""
     files, rng = list_files(calib), np.random.default_rng(0)
     folder.mkdir()
@@ -156,8 +158,8 @@ def memory_rows(name: str, options: argparse.Namespace) -> Iterator[list[str]]:
     peaks = []
     for number in options.memory or (64, 640):
         folder = new_folder(f"{name}.{number}", options)
-        derive_pictures(options.calib, number, folder / "pictures")
-        cost = build(name, "default", folder / "pictures", folder, options)
+        derive_images(options.calib, number, folder / "images")
+        cost = build(name, "default", folder / "images", folder, options)
         if not (folder / "bundle").exists():
             raise InputError(f"The build failed. See {folder / 'log.txt'}.")
         peaks.append(cost["peak_mb"])
@@ -213,7 +215,7 @@ def main() -> None:
         headings += COSTS.values()
     else:
         rows, names = memory_rows, options.only or ["yolox_nano"]
-        headings = ["Model", "Pictures", *COSTS.values(), "Peak over the first"]
+        headings = ["Model", "Images", *COSTS.values(), "Peak over the first"]
     if not names:
         raise InputError(f"'{options.models}' holds none of: {', '.join(SPECS)}.")
     say(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")

@@ -1,6 +1,6 @@
 """What the gate measures on sound bundles and on broken variants of them, over sets of 16 images.
 
-python benchmarks/gate.py PICTURES BUNDLE...
+python benchmarks/gate.py IMAGES BUNDLE...
 """
 
 import argparse
@@ -64,11 +64,11 @@ def row(bundle: Bundle, variant: str, results: list[Accuracy]) -> str:
     return f"| {bundle.name} | {variant} | {' '.join(result.verdict for result in results)} | {spans} |"
 
 
-def measure(bundle: Bundle, pictures: Path) -> None:
+def measure(bundle: Bundle, images: Path) -> None:
     manifest = bundle.manifest
     assert manifest.spec is not None
     pipeline = Pipeline(manifest.spec, manifest.inputs[0], manifest.outputs)
-    samples = open_samples(pictures, manifest.inputs, pipeline)
+    samples = open_samples(images, manifest.inputs, pipeline)
     sets = [
         replace(samples, items=samples.items[at : at + SET_SIZE]) for at in range(0, len(samples), SET_SIZE)
     ]
@@ -87,12 +87,12 @@ def measure(bundle: Bundle, pictures: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pictures", type=Path)
+    parser.add_argument("images", type=Path)
     parser.add_argument("bundles", type=Path, nargs="+")
     arguments = parser.parse_args()
     print("| Bundle | Variant | Verdicts | Lowest to highest |\n|---|---|---|---|")
     for path in arguments.bundles:
-        measure(Bundle.open(path), arguments.pictures)
+        measure(Bundle.open(path), arguments.images)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def name_dialects(graph: gs.Graph) -> list[str]:
     # The Q at the start of a QOperator graph and the DQ at its end are part of that dialect.
     if survey.qdq and (read or not names):
         names += _families(survey)
-        names += _habits(survey)
+        names += _exporter_quirks(survey)
         if read and all(map(survey.is_static, read)):
             names.append("weights only")
         elif any(survey.is_static(t) for node in layers for t in node.inputs[:2]) and not any(
@@ -52,7 +52,7 @@ def _families(survey: Survey) -> list[str]:
     return names + [f"{'a' if shifted else ''}symmetric {kind} Q/DQ" for kind, shifted in asymmetric.items()]
 
 
-def _habits(survey: Survey) -> Iterator[str]:
+def _exporter_quirks(survey: Survey) -> Iterator[str]:
     dequantizers = [node for node in survey.qdq if node.op == DEQUANTIZE]
     casts = [cast for node in dequantizers if (cast := produced_by(node.inputs[0], "Cast"))]
     if any(produced_by(cast.inputs[0], QUANTIZE) for cast in casts):

@@ -30,7 +30,7 @@ def judge_layers(survey: Survey) -> list[Layer]:
     layers = []
     for node, (first, second) in zip(nodes, pairs, strict=True):
         if any(o and scopes[id(o.dequantize)] != scopes[id(node)] for o in (first, second)):
-            layers.append(_fallen(node, rules.OUTER_DEQUANTIZE))
+            layers.append(_not_int8(node, rules.OUTER_DEQUANTIZE))
         elif first and second:
             layers.append(_judge_quantized(survey, node, first, second))
         else:
@@ -50,7 +50,7 @@ def _is_a_cast(survey: Survey, dequantize: gs.Node) -> bool:
     return any(dequantize.inputs[0] is t for t in survey.graph.inputs) and has_unit_scale(survey, dequantize)
 
 
-def _fallen(node: gs.Node, rule: Rule, severity: Severity = Severity.FLOAT, detail: str = "") -> Layer:
+def _not_int8(node: gs.Node, rule: Rule, severity: Severity = Severity.FLOAT, detail: str = "") -> Layer:
     return Layer(node, False, Hit(rule, severity, node.name, detail))
 
 
@@ -58,11 +58,11 @@ def _judge_half_quantized(survey: Survey, node: gs.Node, operand: Operand | None
     if operand is None or _is_a_cast(survey, operand.dequantize):
         return Layer(node, False)
     if survey.is_static(operand.dequantize.inputs[0]):
-        return _fallen(node, rules.CONV_TRANSPOSE if node.op == "ConvTranspose" else rules.FLOAT_ACTIVATION)
+        return _not_int8(node, rules.CONV_TRANSPOSE if node.op == "ConvTranspose" else rules.FLOAT_ACTIVATION)
     if node.op == "ConvTranspose" or id(operand.dequantize) in in_use:
         return Layer(node, False)
     has_weights = any(map(survey.is_static, node.inputs[:2]))
-    return _fallen(node, rules.FLOAT_WEIGHTS if has_weights else rules.ONE_OPERAND)
+    return _not_int8(node, rules.FLOAT_WEIGHTS if has_weights else rules.ONE_OPERAND)
 
 
 def _judge_quantized(survey: Survey, node: gs.Node, first: Operand, second: Operand) -> Layer:
@@ -72,32 +72,32 @@ def _judge_quantized(survey: Survey, node: gs.Node, first: Operand, second: Oper
             crash = (
                 "the builder of TensorRT-RTX crashes on this" if survey.limits.tensorrt >= (10, 13) else ""
             )
-            return _fallen(node, rule, Severity.BLOCKED, crash)
+            return _not_int8(node, rule, Severity.BLOCKED, crash)
         kind = survey.code_type(dequantize) or "int8"
         if kind.startswith("float") or kind == "int4" or dequantize.attrs.get("block_size"):
             no_kernel = kind == "int4" and node.op == "Conv"
-            return _fallen(node, rules.NOT_INT8, Severity.BLOCKED if no_kernel else Severity.FLOAT)
+            return _not_int8(node, rules.NOT_INT8, Severity.BLOCKED if no_kernel else Severity.FLOAT)
     if node.op == "ConvTranspose":
         return _judge_transposed(survey, node, second)
     if first.axis is not None and first.axis != _row_axis(survey, node):
-        return _fallen(node, rules.CHANNEL_ACTIVATION)
+        return _not_int8(node, rules.CHANNEL_ACTIVATION)
     if second.axis is not None:
         rank = len(survey.shape(node.inputs[1]) or (0, 0)) if node.op == "MatMul" else 2
         if second.axis != output_channel_axis(node, rank):
-            return _fallen(node, rules.WEIGHT_AXIS)
+            return _not_int8(node, rules.WEIGHT_AXIS)
     scale = survey.values(first.dequantize.inputs[1])
     if node.op == "Conv" and scale is not None and scale.ndim:
         if survey.limits.strongly_typed:
-            return _fallen(node, rules.ONE_ELEMENT_SCALE)
+            return _not_int8(node, rules.ONE_ELEMENT_SCALE)
         return Layer(node, True, Hit(rules.ONE_ELEMENT_SCALE, Severity.WARNING, node.name))
     return Layer(node, True)
 
 
 def _judge_transposed(survey: Survey, node: gs.Node, weights: Operand) -> Layer:
     if weights.axis is not None and survey.limits.tensorrt < (8, 5):
-        return _fallen(node, rules.CONV_TRANSPOSE, Severity.WRONG)
+        return _not_int8(node, rules.CONV_TRANSPOSE, Severity.WRONG)
     if survey.limits.rtx_gaps:
-        return _fallen(node, rules.CONV_TRANSPOSE)
+        return _not_int8(node, rules.CONV_TRANSPOSE)
     return Layer(node, True, Hit(rules.CONV_TRANSPOSE, Severity.WARNING, node.name))
 
 

@@ -65,7 +65,7 @@ def _carry(survey: Survey, node: gs.Node, known: dict[str, Operand]) -> Operand 
         alike = all(_same_scale(survey, operand, known.get(tensor.name)) for tensor in node.inputs)
         return operand if alike else None
     if node.op == "Pad":
-        return operand if _pads_picture_with_codes(survey, node) else None
+        return operand if _pads_spatially_with_zero(survey, node) else None
     if node.op == "Resize" or not selected_inputs(node):
         return None
     return operand if operand.axis is None else replace(operand, axis=_moved_axis(survey, node, operand.axis))
@@ -95,7 +95,7 @@ def _same_scale(survey: Survey, first: Operand, other: Operand | None) -> bool:
     return scales[0] is not None and scales[1] is not None and np.array_equal(scales[0], scales[1])
 
 
-def _pads_picture_with_codes(survey: Survey, node: gs.Node) -> bool:
+def _pads_spatially_with_zero(survey: Survey, node: gs.Node) -> bool:
     """Not with another value than 0, and not along the batch or the channels."""
     pads = np.asarray(node.attrs.get("pads", survey.values(optional_input(node, 1))))
     fill = optional_input(node, 2)

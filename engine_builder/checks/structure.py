@@ -45,11 +45,11 @@ def require_complete_nodes(graph: gs.Graph) -> None:
     """The checks take for granted that each node has the inputs and attributes that ONNX demands."""
     for node in all_nodes(graph):
         standard = node.domain in STANDARD_DOMAINS and onnx.defs.has(node.op, graph.opset)
-        if standard and (flaw := _flaw(node, onnx.defs.get_schema(node.op, graph.opset))):
-            raise InputError(f"{node.op} '{node.name}' {flaw}. Export the model again.")
+        if standard and (problem := _schema_problem(node, onnx.defs.get_schema(node.op, graph.opset))):
+            raise InputError(f"{node.op} '{node.name}' {problem}. Export the model again.")
 
 
-def _flaw(node: gs.Node, schema: onnx.defs.OpSchema) -> str | None:
+def _schema_problem(node: gs.Node, schema: onnx.defs.OpSchema) -> str | None:
     if len(node.inputs) < schema.min_input:
         return f"has {len(node.inputs)} of the {schema.min_input} inputs that it needs"
     for name, attribute in schema.attributes.items():

@@ -16,8 +16,10 @@ _MAX_TOP_K = 3840
 _COORDINATES = "coordinate_transformation_mode"
 _TF_NEAREST = "tf_half_pixel_for_nn"
 
+_POOLS, _RESIZE, _REDUCTIONS = ("MaxPool", "AveragePool", "LpPool"), ("Resize",), ("add", "mul", "max", "min")
 
-class Setting(NamedTuple):
+
+class Restriction(NamedTuple):
     """A use of an operator that releases before `since` refuse; with None, every release."""
 
     ops: tuple[str, ...]
@@ -45,31 +47,30 @@ def _rounds_to_nearest(survey: Survey, node: gs.Node) -> bool:
     return bool(nearest and survey.graph.opset >= 11 and node.attrs.get("nearest_mode") != "floor")
 
 
-_POOLS, _RESIZE, _REDUCTIONS = ("MaxPool", "AveragePool", "LpPool"), ("Resize",), ("add", "mul", "max", "min")
-_SETTINGS = (
-    Setting(_RESIZE, "cubic mode", (8, 5), _attribute("mode", "cubic")),
-    Setting(_RESIZE, "a nearest_mode other than floor", (8, 0), _rounds_to_nearest),
-    Setting(_RESIZE, "scales computed at run time", (8, 5), _runtime_input(2)),
-    Setting(_RESIZE, "tf_crop_and_resize", None, _attribute(_COORDINATES, "tf_crop_and_resize")),
-    Setting(_RESIZE, "half_pixel_symmetric", None, _attribute(_COORDINATES, "half_pixel_symmetric")),
-    Setting(_RESIZE, "antialias", None, _attribute("antialias", 1)),
-    Setting(
+_RESTRICTIONS = (
+    Restriction(_RESIZE, "cubic mode", (8, 5), _attribute("mode", "cubic")),
+    Restriction(_RESIZE, "a nearest_mode other than floor", (8, 0), _rounds_to_nearest),
+    Restriction(_RESIZE, "scales computed at run time", (8, 5), _runtime_input(2)),
+    Restriction(_RESIZE, "tf_crop_and_resize", None, _attribute(_COORDINATES, "tf_crop_and_resize")),
+    Restriction(_RESIZE, "half_pixel_symmetric", None, _attribute(_COORDINATES, "half_pixel_symmetric")),
+    Restriction(_RESIZE, "antialias", None, _attribute("antialias", 1)),
+    Restriction(
         _RESIZE,
         "a kept aspect ratio",
         None,
         _attribute("keep_aspect_ratio_policy", "not_larger", "not_smaller"),
     ),
-    Setting(_POOLS, "dilations", None, lambda _, node: set(node.attrs.get("dilations", ())) - {1}),
-    Setting(("MaxPool",), "an output of indices", None, lambda _, node: len(node.outputs) > 1),
-    Setting(("TopK",), f"K above {_MAX_TOP_K}", None, _large_k),
-    Setting(("TopK",), "K computed at run time", (8, 5), _runtime_input(1)),
-    Setting(("Pad",), "a mode other than constant", (8, 2), _attribute("mode", "reflect", "edge")),
-    Setting(("ScatterND",), "a reduction", None, _attribute("reduction", *_REDUCTIONS)),
-    Setting(
+    Restriction(_POOLS, "dilations", None, lambda _, node: set(node.attrs.get("dilations", ())) - {1}),
+    Restriction(("MaxPool",), "an output of indices", None, lambda _, node: len(node.outputs) > 1),
+    Restriction(("TopK",), f"K above {_MAX_TOP_K}", None, _large_k),
+    Restriction(("TopK",), "K computed at run time", (8, 5), _runtime_input(1)),
+    Restriction(("Pad",), "a mode other than constant", (8, 2), _attribute("mode", "reflect", "edge")),
+    Restriction(("ScatterND",), "a reduction", None, _attribute("reduction", *_REDUCTIONS)),
+    Restriction(
         ("ScatterElements",), "a reduction", (10, 1), _attribute("reduction", *_REDUCTIONS), on_rtx=False
     ),
-    Setting(("BatchNormalization",), "training_mode", None, _attribute("training_mode", 1)),
-    Setting(("Squeeze", "Unsqueeze"), "axes as an input", (8, 0), lambda _, node: len(node.inputs) > 1),
+    Restriction(("BatchNormalization",), "training_mode", None, _attribute("training_mode", 1)),
+    Restriction(("Squeeze", "Unsqueeze"), "axes as an input", (8, 0), lambda _, node: len(node.inputs) > 1),
 )
 
 
@@ -98,11 +99,11 @@ def check_operators(survey: Survey) -> Iterator[Hit]:
             continue
         since, on_rtx = FIRST_RELEASE.get(node.op), node.op not in ABSENT_FROM_RTX
         yield from _judge(survey, rules.UNSUPPORTED, node.name, node.op, since, on_rtx)
-        for setting in _SETTINGS:
-            if node.op in setting.ops and setting.applies(survey, node):
-                what = f"{node.op} with {setting.words}"
+        for restriction in _RESTRICTIONS:
+            if node.op in restriction.ops and restriction.applies(survey, node):
+                what = f"{node.op} with {restriction.words}"
                 yield from _judge(
-                    survey, rules.UNSUPPORTED_SETTING, node.name, what, setting.since, setting.on_rtx
+                    survey, rules.UNSUPPORTED_SETTING, node.name, what, restriction.since, restriction.on_rtx
                 )
         if node.op == "Resize" and node.attrs.get(_COORDINATES) == _TF_NEAREST:
             rounding = node.attrs.get("nearest_mode", "round_prefer_floor")

@@ -8,6 +8,39 @@ from quantrt.options import Choice
 
 Version = tuple[int, int]
 
+_READ = "The rules for this release are read from its parser's source, and have not been run."
+_INFERRED = "This release's parser was not read: the rules are inferred from 10.1 and from TensorRT-RTX."
+_ADDED = {
+    (7, 1): """
+        Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Cast Ceil
+        Clip Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh DepthToSpace DequantizeLinear Div
+        Dropout Elu Equal Erf Exp Expand Flatten Floor GRU Gather Gemm GlobalAveragePool GlobalLpPool
+        GlobalMaxPool Greater HardSigmoid Identity If ImageScaler InstanceNormalization LRN LSTM LeakyRelu
+        Less Log LogSoftmax Loop MatMul Max MaxPool Mean Min Mul Neg Not Or PRelu Pad ParametricSoftplus Pow
+        QuantizeLinear RNN RandomUniform RandomUniformLike Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum
+        ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape
+        Resize ScaledTanh Scan Selu Shape Sigmoid Sin Sinh Size Slice Softmax Softplus Softsign SpaceToDepth
+        Split Sqrt Squeeze Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose Unsqueeze Upsample Where""",
+    (8, 0): """
+        Celu CumSum EyeLike GatherElements GreaterOrEqual LessOrEqual LpNormalization LpPool
+        NonMaxSuppression ReverseSequence""",
+    (8, 2): "Einsum GatherND IsNaN Round Scatter ScatterElements ScatterND Sign",
+    (8, 4): "HardSwish Shrink Xor",
+    (8, 5): """
+        GridSample MeanVarianceNormalization Mod NonZero OneHot RandomNormal RandomNormalLike RoiAlign
+        Trilu""",
+    (8, 6): "GroupNormalization IsInf LayerNormalization",
+    (10, 1): """
+        CastLike DeformConv Gelu Hardmax Mish TRT_FP8DequantizeLinear TRT_FP8QuantizeLinear
+        TRT_INT4DequantizeLinear TRT_INT4QuantizeLinear""",
+    (11, 0): """
+        Attention BlackmanWindow CausalConvWithState HammingWindow HannWindow LinearAttention
+        RMSNormalization RotaryEmbedding STFT Swish TensorScatter""",
+}
+FIRST_RELEASE: dict[str, Version] = {op: release for release, ops in _ADDED.items() for op in ops.split()}
+# RTX has no kernel or plugin for these, although its parser lists all but DeformConv.
+ABSENT_FROM_RTX = ("DeformConv", "NonMaxSuppression", "NonZero", "RoiAlign")
+
 
 class Target(Choice):
     PORTABLE = "portable"
@@ -24,7 +57,7 @@ class Target(Choice):
 
 
 @dataclass(frozen=True)
-class Limits:
+class TargetLimits:
     title: str
     # The oldest release that the target covers. RTX calls itself 1.7, and has the parser of 11.
     tensorrt: Version
@@ -39,11 +72,8 @@ class Limits:
     rtx_gaps: bool = False
 
 
-_READ = "The rules for this release are read from its parser's source, and have not been run."
-_INFERRED = "This release's parser was not read: the rules are inferred from 10.1 and from TensorRT-RTX."
-
 LIMITS = {
-    Target.PORTABLE: Limits(
+    Target.PORTABLE: TargetLimits(
         "the portable form (TensorRT 8.0 to 11, and RTX)",
         (8, 0),
         17,
@@ -52,16 +82,18 @@ LIMITS = {
         strongly_typed=True,
         rtx_gaps=True,
     ),
-    Target.JETPACK_4_4: Limits("JetPack 4.4 (TensorRT 7.1)", (7, 1), 11, _READ),
-    Target.JETPACK_4_6: Limits("JetPack 4.6 (TensorRT 8.0)", (8, 0), 13, _READ),
-    Target.JETPACK_5: Limits("JetPack 5.1 (TensorRT 8.5)", (8, 5), 17, _READ),
-    Target.JETPACK_6: Limits("JetPack 6.1 or 6.2 (TensorRT 10.3)", (10, 3), 20, _INFERRED),
-    Target.JETPACK_7: Limits("JetPack 7 (TensorRT 10.13 or later)", (10, 13), 20, _INFERRED),
-    Target.TRT_8_5: Limits("TensorRT 8.5", (8, 5), 17, _READ),
-    Target.TRT_8_6: Limits("TensorRT 8.6", (8, 6), 17, _READ),
-    Target.TRT_10: Limits("TensorRT 10", (10, 1), 20, _READ),
-    Target.TRT_11: Limits("TensorRT 11", (11, 0), 24, _INFERRED, default_axes=(1,), strongly_typed=True),
-    Target.RTX: Limits(
+    Target.JETPACK_4_4: TargetLimits("JetPack 4.4 (TensorRT 7.1)", (7, 1), 11, _READ),
+    Target.JETPACK_4_6: TargetLimits("JetPack 4.6 (TensorRT 8.0)", (8, 0), 13, _READ),
+    Target.JETPACK_5: TargetLimits("JetPack 5.1 (TensorRT 8.5)", (8, 5), 17, _READ),
+    Target.JETPACK_6: TargetLimits("JetPack 6.1 or 6.2 (TensorRT 10.3)", (10, 3), 20, _INFERRED),
+    Target.JETPACK_7: TargetLimits("JetPack 7 (TensorRT 10.13 or later)", (10, 13), 20, _INFERRED),
+    Target.TRT_8_5: TargetLimits("TensorRT 8.5", (8, 5), 17, _READ),
+    Target.TRT_8_6: TargetLimits("TensorRT 8.6", (8, 6), 17, _READ),
+    Target.TRT_10: TargetLimits("TensorRT 10", (10, 1), 20, _READ),
+    Target.TRT_11: TargetLimits(
+        "TensorRT 11", (11, 0), 24, _INFERRED, default_axes=(1,), strongly_typed=True
+    ),
+    Target.RTX: TargetLimits(
         "TensorRT-RTX",
         (11, 0),
         25,
@@ -98,37 +130,3 @@ def parse_target(text: str) -> Target:
     raise InputError(
         f"There is no target '{text}'. Choose your release, or the nearest older one: {', '.join(Target)}."
     )
-
-
-_ADDED = {
-    (7, 1): """
-        Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Cast Ceil
-        Clip Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh DepthToSpace DequantizeLinear Div
-        Dropout Elu Equal Erf Exp Expand Flatten Floor GRU Gather Gemm GlobalAveragePool GlobalLpPool
-        GlobalMaxPool Greater HardSigmoid Identity If ImageScaler InstanceNormalization LRN LSTM LeakyRelu
-        Less Log LogSoftmax Loop MatMul Max MaxPool Mean Min Mul Neg Not Or PRelu Pad ParametricSoftplus Pow
-        QuantizeLinear RNN RandomUniform RandomUniformLike Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum
-        ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape
-        Resize ScaledTanh Scan Selu Shape Sigmoid Sin Sinh Size Slice Softmax Softplus Softsign SpaceToDepth
-        Split Sqrt Squeeze Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose Unsqueeze Upsample Where""",
-    (8, 0): """
-        Celu CumSum EyeLike GatherElements GreaterOrEqual LessOrEqual LpNormalization LpPool
-        NonMaxSuppression ReverseSequence""",
-    (8, 2): "Einsum GatherND IsNaN Round Scatter ScatterElements ScatterND Sign",
-    (8, 4): "HardSwish Shrink Xor",
-    (8, 5): """
-        GridSample MeanVarianceNormalization Mod NonZero OneHot RandomNormal RandomNormalLike RoiAlign
-        Trilu""",
-    (8, 6): "GroupNormalization IsInf LayerNormalization",
-    (10, 1): """
-        CastLike DeformConv Gelu Hardmax Mish TRT_FP8DequantizeLinear TRT_FP8QuantizeLinear
-        TRT_INT4DequantizeLinear TRT_INT4QuantizeLinear""",
-    (11, 0): """
-        Attention BlackmanWindow CausalConvWithState HammingWindow HannWindow LinearAttention
-        RMSNormalization RotaryEmbedding STFT Swish TensorScatter""",
-}
-
-FIRST_RELEASE: dict[str, Version] = {op: release for release, ops in _ADDED.items() for op in ops.split()}
-
-# RTX has no kernel or plugin for these, although its parser lists all but DeformConv.
-ABSENT_FROM_RTX = ("DeformConv", "NonMaxSuppression", "NonZero", "RoiAlign")

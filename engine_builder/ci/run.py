@@ -9,18 +9,30 @@ from engine_builder.ci.key import bundle_key
 from engine_builder.ci.options import JobOptions
 from engine_builder.ci.output import check_places, refuse_to_replace, write_output
 from engine_builder.ci.result import Check, JobResult, judged, skipped
-from engine_builder.ci.runner import CiRunner, find_runner
 from engine_builder.ci.store import Entry, find_entry, make_entry
+from engine_builder.engine import Builder, choose_builder
 from engine_builder.engine.build import DEFAULT_TIMEOUT_S
 from engine_builder.engine.store import ensure_engine
 from engine_builder.evaluate.report.facts import describe_precision
 from quantrt.bundle import Bundle, staged_folder
 from quantrt.errors import MachineError, QuantrtError
 from quantrt.options import EngineChoice
-from quantrt.runtime.tensorrt.engines import Engine
+from quantrt.runtime.select import find_runtime
+from quantrt.runtime.tensorrt.engines import Engine, digest_of
+from quantrt.runtime.tensorrt.machine import find_hardware, is_installed
 from quantrt.runtime.tensorrt.options import EngineOptions
 
 _NO_RTX = "This runner has no GPU and no TensorRT-RTX. On x86-64 Linux, install quantrt's 'rtx' extra."
+
+
+@dataclass(frozen=True)
+class CiRunner:
+    builder: Builder | None
+    runs_engines: bool
+
+    @property
+    def key(self) -> str:
+        return digest_of(self.builder and self.builder.model_dump(), self.runs_engines)
 
 
 @dataclass
@@ -93,3 +105,20 @@ def _check_engine(entry: Entry, runner: CiRunner, options: JobOptions, progress:
     checks.append(judge_outputs(progress.engine.record, options.allow_unverified))
     progress.step = "latency"
     checks.append(judge_latency(bundle, engine_dir, options))
+
+
+def find_runner(options: JobOptions) -> CiRunner:
+    """Unlike `quantrt build`, nothing takes a broken TensorRT's place: that job would pass unseen."""
+    choice = options.engine
+    if choice in (EngineChoice.NONE, EngineChoice.RTX):
+        return CiRunner(choose_builder(choice), runs_engines=False)
+    if choice == EngineChoice.TENSORRT:
+        choose_builder(choice)  # Raises where there is no GPU, or only TensorRT-RTX.
+    if find_hardware() is not None:
+        return CiRunner(find_runtime()[0], runs_engines=True)
+    if options.max_latency_ms is not None:
+        raise MachineError(
+            "A latency budget is held on the GPU, and no NVIDIA GPU was found. "
+            "Run this job on the Jetson or GPU runner, or leave out --max-latency-ms."
+        )
+    return CiRunner(choose_builder(EngineChoice.RTX) if is_installed("rtx") else None, runs_engines=False)

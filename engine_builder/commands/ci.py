@@ -57,7 +57,7 @@ def ci(
     release = parse_target(target)
 
     from engine_builder.ci.options import JobOptions
-    from engine_builder.ci.reports import as_text
+    from engine_builder.ci.output import as_text
     from engine_builder.ci.run import run_job
     from engine_builder.pipeline.options import BuildOptions
     from quantrt.files import cache_folder

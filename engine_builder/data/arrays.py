@@ -65,8 +65,8 @@ class ArrayFile:
             keys = list(arrays)
             first = arrays[keys[0]]
             rgb = first.dtype == np.uint8 and len(first.shape) == 4 and first.shape[3] == 3
-            self._pictures = takes_pictures and rgb and inputs[0].dtype != "uint8"
-            if self._pictures:
+            self._holds_images = takes_pictures and rgb and inputs[0].dtype != "uint8"
+            if self._holds_images:
                 self._columns = [_Column(keys[0], first.shape[1:], first.shape[0])]
             else:
                 self._columns = [self._cut(k, arrays[k], spec) for k, spec in zip(keys, inputs, strict=True)]
@@ -83,7 +83,7 @@ class ArrayFile:
         with self._open() as arrays:
             for index in indexes:
                 parts = [self._part(arrays[column.key], column, index) for column in self._columns]
-                if self._pictures:
+                if self._holds_images:
                     yield parts[0]
                 else:
                     yield {s.name: part.astype(s.dtype) for s, part in zip(self._inputs, parts, strict=True)}

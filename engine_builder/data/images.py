@@ -12,8 +12,13 @@ from quantrt.errors import InputError
 from quantrt.tensors import Array
 from quantrt.vision.images import read_image
 
+# Not "mask": that is also a usual name for a class of images.
+_NON_IMAGE_FOLDERS = {"masks", "segmentationclass", "segmentationobject", "annotations", "labels", "gt"}
+_NON_IMAGE_FOLDERS |= {"results", "predictions"}
+_MASK_MODES = ("P", "L", "1", "I", "I;16")
 
-class PictureFile:
+
+class ImageFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         read_image(path)  # Now, so that the samples are known before they are split.
@@ -55,20 +60,14 @@ class VideoFile:
             capture.release()
 
 
-# Not "mask": that is also a usual name for a class of images.
-_NOT_PICTURES = {"masks", "segmentationclass", "segmentationobject", "annotations", "labels", "gt"}
-_NOT_PICTURES |= {"results", "predictions"}
-_MASK_MODES = ("P", "L", "1", "I", "I;16")
-
-
 def folders_of(file: Path, root: Path) -> set[str]:
     return {part.lower() for part in file.relative_to(root).parts[:-1]}
 
 
 def without_masks(files: list[Path], root: Path) -> list[Path]:
     kept = [file for file in files if not file.name.endswith(".result.jpg")] or files
-    kept = [file for file in kept if not folders_of(file, root) & _NOT_PICTURES] or kept
-    flat = {file for file in kept if _is_flat_png(file)}
+    kept = [file for file in kept if not folders_of(file, root) & _NON_IMAGE_FOLDERS] or kept
+    flat = {file for file in kept if _is_single_channel_png(file)}
     names, colour_names = {file.stem for file in kept}, {file.stem for file in kept if file not in flat}
     masks = {
         file
@@ -86,7 +85,7 @@ def describe_left_out(left_out: set[Path]) -> str:
     )
 
 
-def _is_flat_png(path: Path) -> bool:
+def _is_single_channel_png(path: Path) -> bool:
     if path.suffix.lower() != ".png":
         return False
     try:

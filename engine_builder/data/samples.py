@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from engine_builder.data.arrays import ArrayFile
-from engine_builder.data.images import PictureFile, VideoFile, describe_left_out, without_masks
+from engine_builder.data.images import ImageFile, VideoFile, describe_left_out, without_masks
 from quantrt.console import track, warn
 from quantrt.errors import InputError
 from quantrt.files import IMAGE_SUFFIXES, read_text, sha256_of
@@ -21,12 +21,12 @@ from quantrt.vision.preprocess import Framing
 MAX_SAMPLES = 1024
 
 # Tried, so that they are skipped by name and not in silence.
-_UNREAD_PICTURE_SUFFIXES = {".heic", ".heif", ".avif", ".jxl"}
+_UNSUPPORTED_IMAGE_SUFFIXES = {".heic", ".heif", ".avif", ".jxl"}
 _VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg"}
 _ARRAY_SUFFIXES = {".npz", ".npy"}
 _LIST_SUFFIXES = {".txt", ".lst", ".list"}
 
-DataFile = ArrayFile | PictureFile | VideoFile
+DataFile = ArrayFile | ImageFile | VideoFile
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +122,7 @@ def open_samples(
 def _open(path: Path, inputs: Sequence[TensorSpec], pipeline: Pipeline | None) -> DataFile:
     if path.suffix.lower() in _ARRAY_SUFFIXES:
         return ArrayFile(path, inputs, takes_pictures=pipeline is not None)
-    return VideoFile(path) if path.suffix.lower() in _VIDEO_SUFFIXES else PictureFile(path)
+    return VideoFile(path) if path.suffix.lower() in _VIDEO_SUFFIXES else ImageFile(path)
 
 
 def list_files(path: Path) -> list[Path]:
@@ -149,9 +149,9 @@ def _walk(folder: Path) -> list[Path]:
         visited.add(Path(root).resolve())
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         found += [Path(root, name) for name in sorted(names) if not name.startswith(".")]
-    visual = IMAGE_SUFFIXES | _UNREAD_PICTURE_SUFFIXES | _VIDEO_SUFFIXES
-    pictures = [file for file in found if file.suffix.lower() in visual]
-    return pictures or [file for file in found if file.suffix.lower() in _ARRAY_SUFFIXES]
+    visual = IMAGE_SUFFIXES | _UNSUPPORTED_IMAGE_SUFFIXES | _VIDEO_SUFFIXES
+    images = [file for file in found if file.suffix.lower() in visual]
+    return images or [file for file in found if file.suffix.lower() in _ARRAY_SUFFIXES]
 
 
 def _listed(path: Path) -> list[Path]:

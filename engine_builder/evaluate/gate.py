@@ -102,16 +102,16 @@ class Gate:
         doubt = self._agreement.too_little() if self._agreement else None
         decibels = self._sqnr.decibels()
         values = self._agreement.measures() if self._agreement and not doubt else {}
-        measures = [self._held_to_limit(name, value) for name, value in values.items()]
+        measures = [self._measure(name, value) for name, value in values.items()]
         if self._samples and (decibels is not None or SQNR in self._limits):
-            measures.append(self._held_to_limit(SQNR, -IDENTICAL_DB if decibels is None else decibels))
+            measures.append(self._measure(SQNR, -IDENTICAL_DB if decibels is None else decibels))
         samples, failed = count(self._samples, "sample"), [m for m in measures if not m.passed]
         accuracy = Accuracy(samples=self._samples, measures=measures, class_agreement=self._by_label(doubt))
         # A few samples can show that a model is broken, but not that it is sound.
         if failed:
             accuracy.verdict, accuracy.reason = (
                 "fail",
-                f"On {samples}, {'; '.join(map(describe_miss, failed))}.",
+                f"On {samples}, {'; '.join(map(describe_failure, failed))}.",
             )
         elif not self._limits:
             accuracy.reason = NO_THRESHOLDS
@@ -127,7 +127,7 @@ class Gate:
             accuracy.verdict, accuracy.reason = "pass", f"It agrees with the source on {samples}."
         return accuracy
 
-    def _held_to_limit(self, name: str, value: float) -> Measure:
+    def _measure(self, name: str, value: float) -> Measure:
         limit, value = self._limits.get(name), round(value, 4)
         if name in self._task.upper_limits:
             return Measure(name=name, value=value, maximum=limit, passed=limit is None or value <= limit)
@@ -142,6 +142,6 @@ class Gate:
         }
 
 
-def describe_miss(measure: Measure) -> str:
+def describe_failure(measure: Measure) -> str:
     limit = f"under {measure.minimum:g}" if measure.minimum is not None else f"over {measure.maximum:g}"
     return f"{measure.name} is {measure.value:.3g}, {limit}"

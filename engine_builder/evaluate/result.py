@@ -26,7 +26,7 @@ class Score(BaseModel):
         return [self.name, self.source.show(), self.bundle.show(), self.difference.show(signed=True)]
 
 
-class Labelled(BaseModel):
+class LabelledScores(BaseModel):
     format: str
     path: str
     pictures: int
@@ -34,8 +34,8 @@ class Labelled(BaseModel):
 
     def caption(self) -> str:
         intervals = ", with 95% intervals" if self.scores[0].source.interval else ""
-        pictures = f"{self.pictures} image{'s' * (self.pictures != 1)}"
-        return f"Scores on {pictures}{intervals}, by the {self.format} at {self.path}"
+        images = f"{self.pictures} image{'s' * (self.pictures != 1)}"
+        return f"Scores on {images}{intervals}, by the {self.format} at {self.path}"
 
 
 class Evaluation(BaseModel):
@@ -43,6 +43,6 @@ class Evaluation(BaseModel):
     source: str
     backend: str
     accuracy: Accuracy
-    labels: Labelled | None = None
+    labels: LabelledScores | None = None
     skipped: list[str] = []
     notes: list[str] = []

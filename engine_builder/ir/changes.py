@@ -36,13 +36,13 @@ class ChangeLog:
             before, self.latest = self.latest, self.run(graph)
             self._add(name, description, kind, nodes, before, self.latest)
 
-    def step_if_felt(self, name: str, description: str, nodes: list[str], graph: gs.Graph) -> None:
+    def step_if_outputs_change(self, name: str, description: str, nodes: list[str], graph: gs.Graph) -> None:
         """A lossy step that is worth recording only if the outputs are seen to move."""
         self.step(name, description, "lossy", nodes, graph)
         if nodes and self.changes[-1].output_sqnr_db in (None, IDENTICAL_DB):
             self.changes.pop()
 
-    def aside(
+    def step_with_variant(
         self,
         name: str,
         description: str,
@@ -60,6 +60,9 @@ class ChangeLog:
                 self.latest,
                 self.run(variant()) if variant and self.probes else None,
             )
+
+    # Names of an earlier release.
+    step_if_felt, aside = step_if_outputs_change, step_with_variant
 
     def _add(
         self,

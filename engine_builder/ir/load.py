@@ -197,7 +197,7 @@ def _check_connections(graph: gs.Graph, inputs: set[int]) -> None:
             )
 
 
-def converted(graph: gs.Graph, opset: int) -> gs.Graph:
+def convert_opset(graph: gs.Graph, opset: int) -> gs.Graph:
     """A copy at `opset` or later, by ONNX's converter. Exact. Names stay."""
     if graph.opset >= opset:
         return graph.copy()

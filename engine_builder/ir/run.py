@@ -65,7 +65,7 @@ class Runner:
         }
 
 
-def loads(graph: gs.Graph) -> bool:
+def can_load(graph: gs.Graph) -> bool:
     try:
         Runner(graph)
     except RunError:

@@ -11,12 +11,12 @@ from engine_builder.checks.structure import require_complete_nodes
 from engine_builder.ir.changes import ChangeLog
 from engine_builder.ir.float_model import FloatModel
 from engine_builder.ir.fold import fold_constants, remove_identities
-from engine_builder.ir.run import loads
+from engine_builder.ir.run import can_load
 from engine_builder.normalize.dialects.fake_quant import lower_fake_quant
 from engine_builder.normalize.dialects.integer import expand_integer_products
 from engine_builder.normalize.dialects.lift import lift, with_source_rounding
 from engine_builder.normalize.dialects.qoperator import expand_qoperators
-from engine_builder.normalize.dialects.reference import with_sound_kernels
+from engine_builder.normalize.dialects.reference import with_safe_kernels
 from engine_builder.normalize.dialects.repair import (
     refuse_unreadable,
     repair_parameters,
@@ -31,9 +31,8 @@ from engine_builder.normalize.dialects.weights import (
 from engine_builder.normalize.passes.affine import fold_channel_arithmetic
 from engine_builder.normalize.passes.clamps import trim_saturations
 from engine_builder.normalize.passes.layout import cancel_transposes, replace_tf_resize_mode
-from engine_builder.normalize.passes.lower_opset import lower_opset
+from engine_builder.normalize.passes.opset import lower_opset, raise_opset
 from engine_builder.normalize.passes.precision import widen_half_precision
-from engine_builder.normalize.passes.raise_opset import raise_opset
 from engine_builder.normalize.passes.saturation import drop_idle_saturations
 from quantrt.tensors import Tensors
 
@@ -41,7 +40,7 @@ _EXACT: Literal["exact"] = "exact"
 _LOSSY: Literal["lossy"] = "lossy"
 
 # These leave valid ONNX at opset 13 or later, with all quantization spelled as Q and DQ.
-_RESPELLINGS = (
+_REWRITES_TO_QDQ = (
     (replace_tf_resize_mode, _EXACT, "Replaced a Resize mode that TensorRT rejects"),
     (repair_scale_reductions, _EXACT, "Moved the reductions behind per-channel scales to the right axes"),
     (remove_identities, _EXACT, "Removed Identity and Dropout nodes"),
@@ -70,7 +69,7 @@ def normalize(
     """Takes over `graph`."""
     require_complete_nodes(graph)
     refuse_unreadable(graph)
-    reference = _respell(graph, log)
+    reference = _rewrite_to_qdq(graph, log)
     gc.collect()  # Dropped tensors are in cycles, and would hold on to their weights.
     model = _lift(graph, log)
     if any(not grid.step and not grid.run_time for grid in model.grids.values()):
@@ -80,7 +79,7 @@ def normalize(
         log.step("cancel_transposes", "Removed pairs of transposes", _EXACT, cancel_transposes(model), graph)
     trim_saturations(model, {})
     # Unless the outputs move, this is only bookkeeping: the pairs that come back saturate as before.
-    log.step_if_felt(
+    log.step_if_outputs_change(
         "drop_idle_saturations",
         "Dropped range limits that seldom act",
         drop_idle_saturations(model, samples),
@@ -92,17 +91,17 @@ def normalize(
     return Normalized(model, reference)
 
 
-def _respell(graph: gs.Graph, log: ChangeLog) -> gs.Graph:
-    """Returns the reference: the source as it is, so that these passes are checked too, if it is sound."""
-    source = with_sound_kernels(graph.copy())
-    log.latest, sound = log.run(source), True
-    for rewrite, kind, description in _RESPELLINGS:
+def _rewrite_to_qdq(graph: gs.Graph, log: ChangeLog) -> gs.Graph:
+    """Returns the reference: the source as it is, so that these passes are checked too, if it is valid."""
+    source = with_safe_kernels(graph.copy())
+    log.latest, valid = log.run(source), True
+    for rewrite, kind, description in _REWRITES_TO_QDQ:
         nodes = rewrite(graph)
-        sound = sound and not (nodes and rewrite in _REPAIRS)
-        log.step(rewrite.__name__, description, kind, nodes, with_sound_kernels(graph) if nodes else graph)
+        valid = valid and not (nodes and rewrite in _REPAIRS)
+        log.step(rewrite.__name__, description, kind, nodes, with_safe_kernels(graph) if nodes else graph)
     remove_identities(graph)
     fold_constants(graph)
-    reference = source if sound and loads(source) else graph.copy()
+    reference = source if valid and can_load(source) else graph.copy()
     store_as_integers(reference)
     return reference
 
@@ -113,7 +112,7 @@ def _lift(graph: gs.Graph, log: ChangeLog) -> FloatModel:
     log.step("dequantize_constants", "Stored integer weights and biases as float", _EXACT, integers, graph)
     model = lift(graph, steps)
     restored = [n.name for n in graph.nodes if n.name in model.saturations and n.op == "Relu"]
-    log.aside(
+    log.step_with_variant(
         "restore_activations",
         "Put back the ReLUs that unsigned ranges stood in for",
         _EXACT,

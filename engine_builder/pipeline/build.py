@@ -13,7 +13,7 @@ from engine_builder.evaluate.report.page import render_report
 from engine_builder.ir.sqnr import sqnr_db
 from engine_builder.pipeline.convert import Conversion, convert
 from engine_builder.pipeline.options import BuildOptions
-from engine_builder.pipeline.prepare import Job, prepare
+from engine_builder.pipeline.prepare import PreparedModel, prepare
 from engine_builder.pipeline.write import package_versions, write_cache, write_graphs, write_probe
 from engine_builder.quantize.caches.scales import warn_of_gaps
 from engine_builder.quantize.coverage import coverage
@@ -50,13 +50,13 @@ def build_bundle(options: BuildOptions) -> BuildResult:
     _check_paths(options)
     parse_targets(options.targets)  # A misspelled one should not wait for the calibration.
     builder = choose_builder(options.engine)
-    job = prepare(options)
-    conversion = convert(job, options)
+    prepared = prepare(options)
+    conversion = convert(prepared, options)
     failed = conversion.accuracy.verdict == "fail"
-    out = _place_for_a_failure(options.out) if failed else options.out
+    out = _failure_folder(options.out) if failed else options.out
     with staged_bundle(out) as folder:
         with working("Measuring the changes and writing the bundle"):
-            manifest = _write(folder, job, conversion, options)
+            manifest = _write(folder, prepared, conversion, options)
             report = render_report(manifest, conversion.solution, conversion.worst if options.probe else None)
             (folder / REPORT).write_text(report, encoding="utf-8")
         engine = (
@@ -109,7 +109,7 @@ def _check_paths(options: BuildOptions) -> None:
         raise InputError(f"Building into '{options.out}' would delete '{inside[0]}'. Choose another --out.")
 
 
-def _place_for_a_failure(out: Path) -> Path:
+def _failure_folder(out: Path) -> Path:
     """`out`, or beside it if that would replace a bundle which did not fail."""
     while is_bundle(out) and not _has_failed(out):
         out = out.resolve().with_name(f"{out.resolve().name}.failed")
@@ -123,52 +123,54 @@ def _has_failed(bundle: Path) -> bool:
         return False
 
 
-def _write_graphs(folder: Path, job: Job, conversion: Conversion, options: BuildOptions) -> list[str]:
+def _write_graphs(
+    folder: Path, prepared: PreparedModel, conversion: Conversion, options: BuildOptions
+) -> list[str]:
     """Returns the targets that were added."""
     solution, targets, scales = conversion.solution, parse_targets(options.targets), {}
     graph = write_graphs(folder, conversion.portable, solution.model)
     if options.precision is Precision.INT8:
         # Equalization changes what a tensor holds, and so the range that the source gave it.
         grids = {} if solution.equalized else solution.model.grids
-        samples = job.calibration if options.full_cache or targets else None
+        samples = prepared.calibration if options.full_cache or targets else None
         scales = write_cache(folder, graph, solution.plan, grids, samples)
         if options.full_cache or targets:
             warn_of_gaps(graph, scales, solution.plan.float_layers)
     for target in targets:
         write_target(
-            folder, target, options.precision, (graph, conversion.portable), scales, job.log.probes[0]
+            folder, target, options.precision, (graph, conversion.portable), scales, prepared.log.probes[0]
         )
     return [target.value for target in targets]
 
 
-def _write(folder: Path, job: Job, conversion: Conversion, options: BuildOptions) -> Manifest:
-    solution, log = conversion.solution, job.log
+def _write(folder: Path, prepared: PreparedModel, conversion: Conversion, options: BuildOptions) -> Manifest:
+    solution, log = conversion.solution, prepared.log
     plan = solution.plan if options.precision is Precision.INT8 else None
     description = "Equalized the ranges of the input channels"
     log.step("equalize_channels", description, "exact", list(solution.equalized), solution.model.graph)
     record_plan(log, solution.model, solution.plan)
-    wanted, results = log.run(job.reference), log.run(conversion.portable)
-    targets = _write_graphs(folder, job, conversion, options)
+    wanted, results = log.run(prepared.reference), log.run(conversion.portable)
+    targets = _write_graphs(folder, prepared, conversion, options)
     if options.probe and results:
         write_probe(folder, log.probes, results)
-    samples = job.calibration
+    samples = prepared.calibration
     manifest = Manifest(
-        source=job.source,
+        source=prepared.source,
         model_sha256=sha256_of(folder / MODEL),
         precision=options.precision,
-        inputs=job.inputs,
-        outputs=job.outputs,
+        inputs=prepared.inputs,
+        outputs=prepared.outputs,
         sample_shapes={name: values.shape for name, values in log.probes[0].items()},
-        spec=job.pipeline.spec if job.pipeline else None,
+        spec=prepared.pipeline.spec if prepared.pipeline else None,
         changes=log.changes,
         measured_on="data" if samples else "noise",
         output_sqnr_db=sqnr_db(wanted, results) if wanted and results else None,
         calibration=Calibration(samples=len(samples), method=solution.method, skipped=samples.skipped)
         if samples and plan
         else None,
-        imported_cache=job.imported,
+        imported_cache=prepared.imported,
         targets=targets,
-        coverage=coverage(job.work, plan),
+        coverage=coverage(prepared.work, plan),
         accuracy=conversion.accuracy,
         versions=package_versions(),
     )

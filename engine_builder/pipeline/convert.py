@@ -10,7 +10,7 @@ from engine_builder.evaluate.gate import MIN_SAMPLES, NO_THRESHOLDS, Comparison,
 from engine_builder.ir.operators import WEIGHTED
 from engine_builder.ir.run import Runner
 from engine_builder.pipeline.options import BuildOptions
-from engine_builder.pipeline.prepare import Job
+from engine_builder.pipeline.prepare import PreparedModel
 from engine_builder.pipeline.verify import check_portable
 from engine_builder.quantize.plan import make_plan
 from engine_builder.quantize.portable import portable_graph
@@ -31,7 +31,7 @@ class Conversion:
     worst: Sequence[Comparison] = ()
 
 
-def convert(job: Job, options: BuildOptions) -> Conversion:
+def convert(job: PreparedModel, options: BuildOptions) -> Conversion:
     settings = Settings(
         method=options.method,
         effort=options.effort,
@@ -52,24 +52,33 @@ def convert(job: Job, options: BuildOptions) -> Conversion:
     return conversion
 
 
-def _convert(job: Job, options: BuildOptions, settings: Settings) -> Conversion:
-    solution = Solution(job.model, options.method)
-    if options.precision is Precision.INT8 and job.calibration:
-        solution = solve(job.model, job.reference, job.calibration, job.pipeline, job.work, settings)
+def _convert(prepared: PreparedModel, options: BuildOptions, settings: Settings) -> Conversion:
+    solution = Solution(prepared.model, options.method)
+    if options.precision is Precision.INT8 and prepared.calibration:
+        solution = solve(
+            prepared.model,
+            prepared.reference,
+            prepared.calibration,
+            prepared.pipeline,
+            prepared.work,
+            settings,
+        )
     elif options.precision is Precision.INT8:
-        placement = settings.place(job.model, can_measure=False)
-        solution = replace(solution, plan=make_plan(job.model, placement, None, options.method))
+        placement = settings.place(prepared.model, can_measure=False)
+        solution = replace(solution, plan=make_plan(prepared.model, placement, None, options.method))
     portable = portable_graph(solution.model, solution.plan)
     check_portable(portable)
     # Samples that calibration has used can still show that --min-sqnr is missed.
-    checked = job.held_out or (job.calibration if options.gate and options.min_sqnr_db is not None else None)
+    checked = prepared.held_out or (
+        prepared.calibration if options.gate and options.min_sqnr_db is not None else None
+    )
     if checked is None or options.precision is Precision.FP16:
-        return Conversion(solution, portable, Accuracy(reason=_why_unverified(job, options)))
-    gate = Gate(job.pipeline, job.limits)
+        return Conversion(solution, portable, Accuracy(reason=_why_unverified(prepared, options)))
+    gate = Gate(prepared.pipeline, prepared.limits)
     samples = track(checked.in_full(), "Comparing with the source", len(checked))
-    accuracy = gate.compare(samples, Runner(job.reference, fast=True), Runner(portable, fast=True))
-    if accuracy.verdict == "pass" and job.held_out is None:
-        accuracy.verdict, accuracy.reason = "unverified", _why_unverified(job, options)
+    accuracy = gate.compare(samples, Runner(prepared.reference, fast=True), Runner(portable, fast=True))
+    if accuracy.verdict == "pass" and prepared.held_out is None:
+        accuracy.verdict, accuracy.reason = "unverified", _why_unverified(prepared, options)
     if accuracy.verdict == "fail":
         blamed = _most_harmful(solution)
         accuracy.blamed_layers, accuracy.advice = blamed, _advice(options, blamed)
@@ -101,16 +110,17 @@ def _matching_layers(graph: gs.Graph, patterns: Sequence[str]) -> dict[str, str]
     return found
 
 
-def _why_unverified(job: Job, options: BuildOptions) -> str:
+def _why_unverified(prepared: PreparedModel, options: BuildOptions) -> str:
     if not options.gate:
         return "The gate was off."
     if options.precision is Precision.FP16:
         return "FP16 exists only in the engine. Check it on the device with quantrt eval."
-    if not job.limits:
+    if not prepared.limits:
         return NO_THRESHOLDS
-    if job.calibration is None:
+    if prepared.calibration is None:
         return "There was no data to compare it with the source on. Give --calib."
-    return f"{len(job.calibration)} samples are too few to hold some out. Give at least {2 * MIN_SAMPLES}."
+    samples = len(prepared.calibration)
+    return f"{samples} samples are too few to hold some out. Give at least {2 * MIN_SAMPLES}."
 
 
 def _advice(options: BuildOptions, blamed: list[str]) -> list[str]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine_builder.evaluate.gate import Gate, gate_limits
-from engine_builder.evaluate.labels.data import open_data, picture_paths
-from engine_builder.evaluate.labels.scoring import Scorer, find_truth
+from engine_builder.evaluate.labels.data import image_paths, open_data
+from engine_builder.evaluate.labels.scoring import Scorer, find_ground_truth
 from engine_builder.evaluate.result import Evaluation
 from engine_builder.ir.changes import ChangeLog
 from engine_builder.ir.export import tensor_spec
@@ -49,7 +49,7 @@ def evaluate(options: EvalOptions) -> Evaluation:
     gate = Gate(pipeline, gate_limits(spec.task if spec else None, options.thresholds, options.min_sqnr_db))
     source_path = find_source(manifest, options.source, notes)
     samples = open_data(options.data, manifest.inputs, pipeline, options.labels, options.max_samples, notes)
-    truth = find_truth(pipeline, options.data, picture_paths(samples), options.labels, notes)
+    truth = find_ground_truth(pipeline, options.data, image_paths(samples), options.labels, notes)
     scorer = Scorer(pipeline, truth) if pipeline and truth else None
     source = open_source(source_path, manifest)
     with open_model(

@@ -45,11 +45,11 @@ def open_cache(options: BuildOptions, source: gs.Graph) -> CacheFile | None:
     scales, names = read_cache(path).scales, set(source.tensors())
     _check_not_rescaled(path if path.is_dir() else path.parent, options.model)
     listed = [name for name in scales if not name.startswith(_PARSER_TENSORS)]
-    strangers = [name for name in listed if name not in names]
-    if 2 * len(strangers) >= len(listed):
-        example = f", such as '{strangers[0]}'" if strangers else ""
+    unknown = [name for name in listed if name not in names]
+    if 2 * len(unknown) >= len(listed):
+        example = f", such as '{unknown[0]}'" if unknown else ""
         raise InputError(
-            f"'{path}' is another model's cache: this one lacks {len(strangers)} of its "
+            f"'{path}' is another model's cache: this one lacks {len(unknown)} of its "
             f"{count(len(listed), 'tensor')}{example}. Pass the ONNX file that it came from, or --calib."
         )
     return CacheFile(path, scales)

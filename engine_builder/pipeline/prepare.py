@@ -17,9 +17,9 @@ from engine_builder.normalize.dialects.codes import output_coding
 from engine_builder.normalize.steps import normalize
 from engine_builder.pipeline.imported_cache import import_ranges, open_cache
 from engine_builder.pipeline.options import BuildOptions
-from engine_builder.pipeline.verify import blaming_an_invalid_source, check_runs
+from engine_builder.pipeline.verify import check_runs, diagnose_invalid_source
 from engine_builder.quantize.coverage import multiply_adds
-from engine_builder.specs.find import open_with_spec, proposing
+from engine_builder.specs.find import open_with_spec, suggest_presets_on_error
 from engine_builder.specs.fit import fit_labels, fit_spec
 from quantrt.bundle.manifest import ImportedCache, Source
 from quantrt.console import working
@@ -36,7 +36,7 @@ _HELD_OUT_SHARE, _MAX_HELD_OUT, _MIN_TO_SPLIT = 0.25, 128, 16
 
 
 @dataclass(frozen=True)
-class Job:
+class PreparedModel:
     source: Source
     model: FloatModel
     reference: gs.Graph
@@ -51,7 +51,7 @@ class Job:
     imported: ImportedCache | None = None
 
 
-def prepare(options: BuildOptions) -> Job:
+def prepare(options: BuildOptions) -> PreparedModel:
     graph, draft = open_with_spec(options.model, options.config, options.preset, options.calib)
     limits = gate_limits(draft.spec.task if draft else None, options.thresholds, options.min_sqnr_db)
     path = options.model.resolve()
@@ -71,17 +71,17 @@ def prepare(options: BuildOptions) -> Job:
     if samples and options.effort is Effort.FAST:
         samples = samples.spread(_FAST_SAMPLES)
     log = ChangeLog(_probes(graph, pipeline, samples))
-    with working("Normalizing"), blaming_an_invalid_source(options.model, log.probes[0]):
+    with working("Normalizing"), diagnose_invalid_source(options.model, log.probes[0]):
         few = samples.spread(_SATURATION_SAMPLES) if samples else None
         normalized = normalize(graph, log, few, keep_placement=options.keep_placement)
         model, outputs = normalized.model, output_specs(normalized.model)
         results = check_runs(model.graph, log.probes[0], required=bool(samples or pipeline))
         work = multiply_adds(model.graph, log.probes[0])
     if draft and pipeline and results:
-        with proposing(model.graph):
+        with suggest_presets_on_error(model.graph):
             pipeline = fit_labels(draft, replace(pipeline, outputs=outputs), results)
     imported = import_ranges(model, cache, can_measure=bool(samples)) if cache else None
-    return Job(
+    return PreparedModel(
         source,
         model,
         normalized.reference,

@@ -11,14 +11,14 @@ from engine_builder.ir.edit import STANDARD_DOMAINS, all_nodes
 from engine_builder.ir.export import tensor_spec
 from engine_builder.ir.load import load_graph
 from engine_builder.ir.run import RunError, Runner
-from engine_builder.normalize.passes.lower_opset import HIGHEST_OPSET, nodes_needing_a_newer_opset
+from engine_builder.normalize.passes.opset import HIGHEST_OPSET, nodes_needing_a_newer_opset
 from quantrt.console import warn
 from quantrt.errors import InputError
 from quantrt.tensors import FREE, Tensors
 
 
 @contextmanager
-def blaming_an_invalid_source(path: Path, feeds: Tensors) -> Iterator[None]:
+def diagnose_invalid_source(path: Path, feeds: Tensors) -> Iterator[None]:
     """Passes take a valid graph for granted. If one trips over a bad one, ONNX Runtime names the node."""
     try:
         yield

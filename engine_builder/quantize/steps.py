@@ -42,7 +42,7 @@ def record_plan(log: ChangeLog, model: FloatModel, plan: Plan) -> None:
         nodes = [
             edge.node or model.graph.outputs[edge.slot].name for edge in (*only.activations, *only.weights)
         ]
-        log.aside(name, description, "lossy", nodes, lambda: portable_graph(model, only))
+        log.step_with_variant(name, description, "lossy", nodes, lambda: portable_graph(model, only))
 
     for origin, (name, description) in _ACTIVATION_CHANGES.items():
         record(name, description, Plan({e: s for e, s in plan.activations.items() if s.origin == origin}))
@@ -54,7 +54,7 @@ def record_plan(log: ChangeLog, model: FloatModel, plan: Plan) -> None:
         )
     shifted = Plan(bias_offsets=plan.bias_offsets)
     description = "Corrected biases for the mean error of rounding"
-    log.aside(
+    log.step_with_variant(
         "correct_biases",
         description,
         "lossy",
@@ -63,7 +63,7 @@ def record_plan(log: ChangeLog, model: FloatModel, plan: Plan) -> None:
     )
     dropped = _dropped_pairs(model, plan)
     constant = any(model.grids[edge].step for edge in dropped)  # A run-time scale cannot be played back.
-    log.aside(
+    log.step_with_variant(
         "drop_pairs",
         "Dropped Q/DQ pairs that block a fusion or only cost a conversion",
         "lossy",

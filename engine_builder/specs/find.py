@@ -34,12 +34,12 @@ def open_with_spec(
 
 
 @contextmanager
-def proposing(graph: gs.Graph) -> Iterator[None]:
+def suggest_presets_on_error(graph: gs.Graph) -> Iterator[None]:
     """Adds the presets that would fit to the refusal of a spec."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{error}\n{_proposal(graph)}".strip()) from error
+        raise InputError(f"{error}\n{_suggestion(graph)}".strip()) from error
 
 
 def _with_metadata(draft: SpecDraft | None, graph: gs.Graph, metadata: Mapping[str, str]) -> SpecDraft | None:
@@ -53,7 +53,7 @@ def _with_metadata(draft: SpecDraft | None, graph: gs.Graph, metadata: Mapping[s
     return drafts[names[0]]
 
 
-def _proposal(graph: gs.Graph) -> str:
+def _suggestion(graph: gs.Graph) -> str:
     """A sentence that names the presets which fit the model's shapes; empty if none does."""
     names = _fitting({name: read_spec(preset=name) for name in preset_names()}, graph)
     if len(names) > 1:
@@ -62,11 +62,11 @@ def _proposal(graph: gs.Graph) -> str:
 
 
 def _ask_for_a_spec(calib: Path, graph: gs.Graph) -> None:
-    """Even a lone fit is only proposed: shapes say nothing of colour order and scaling."""
-    pictures = any(file.suffix.lower() not in (".npz", ".npy") for file in list_files(calib))
-    if pictures and (proposed := _proposal(graph)):
+    """Even a lone fit is only suggestion: shapes say nothing of colour order and scaling."""
+    has_images = any(file.suffix.lower() not in (".npz", ".npy") for file in list_files(calib))
+    if has_images and (suggestion := _suggestion(graph)):
         raise InputError(
-            f"'{calib}' holds images, but nothing says how the model wants them prepared. {proposed}\n"
+            f"'{calib}' holds images, but nothing says how the model wants them prepared. {suggestion}\n"
             "Add --preset NAME or --config FILE.toml (see docs/specs.md), or pass arrays in an .npz file."
         )
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from engine_builder.checks.targets import FIRST_RELEASE, Limits
+from engine_builder.checks.targets import FIRST_RELEASE, TargetLimits
 from engine_builder.ir.edit import Editor, optional_input, tidy, values_of
 from engine_builder.ir.run import Runner
 from quantrt.tensors import Shape, Tensors
@@ -29,7 +29,7 @@ class _Context(NamedTuple):
         return self.editor.add(op, name, tensors, **attrs)
 
 
-def lower_for(graph: gs.Graph, limits: Limits, feeds: Tensors) -> None:
+def lower_for(graph: gs.Graph, limits: TargetLimits, feeds: Tensors) -> None:
     """Exact, but that Round takes halves upwards. What has no older form stays, for the checker to name."""
     opset = min(graph.opset, limits.max_opset)
     names = [

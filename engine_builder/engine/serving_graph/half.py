@@ -8,7 +8,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from engine_builder.ir.edit import Editor, produced_by, tensors_read, tidy
-from engine_builder.ir.load import converted
+from engine_builder.ir.load import convert_opset
 from engine_builder.ir.operators import DEQUANTIZE, QUANTIZE
 from engine_builder.ir.run import Runner
 from quantrt.tensors import Array, Tensors
@@ -63,7 +63,7 @@ def _overflows(node: gs.Node, peaks: dict[str, float]) -> bool:
 def convert_to_fp16(graph: gs.Graph, ranges: Ranges) -> gs.Graph:
     """FP32 -> FP16 behind the same inputs and outputs, but for the nodes that would overflow. Lossy."""
     has_pairs = any(node.op == DEQUANTIZE for node in graph.nodes)
-    graph = converted(graph, _HALF_SCALES_OPSET) if has_pairs else graph.copy()
+    graph = convert_opset(graph, _HALF_SCALES_OPSET) if has_pairs else graph.copy()
     wide = _wide_nodes(graph, ranges)
     editor, outputs = Editor(graph), {tensor.name for tensor in graph.outputs}
     halves: dict[str, gs.Tensor] = {}

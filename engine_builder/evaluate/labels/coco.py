@@ -12,10 +12,8 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from engine_builder.evaluate.labels.classes import match_classes
-from engine_builder.evaluate.labels.data import PICTURE_FOLDERS, absolute
-from engine_builder.evaluate.labels.layouts import common_folder
-from engine_builder.evaluate.labels.orientation import turn_boxes, turn_of_labels
-from engine_builder.evaluate.labels.truth import Truth
+from engine_builder.evaluate.labels.data import IMAGE_FOLDERS, GroundTruth, absolute, common_folder
+from engine_builder.evaluate.labels.orientation import label_orientation, orient_boxes
 from quantrt.console import count
 from quantrt.errors import InputError
 from quantrt.files import read_text
@@ -26,13 +24,12 @@ _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_
 
 _Side = Annotated[float, Field(ge=0)]
 
+_Id = Annotated[int | str, Field(union_mode="left_to_right")]
+
 
 class _Record(BaseModel):
     # Tools write ids as numbers or as text, even within one file.
     model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False, str_strip_whitespace=True)
-
-
-_Id = Annotated[int | str, Field(union_mode="left_to_right")]
 
 
 class _Image(_Record):
@@ -62,7 +59,7 @@ class _File(_Record):
 
 def find_coco(folders: Sequence[Path], pictures: Sequence[Path]) -> Path | None:
     """The one COCO file in `folders` or their annotations/ that lists any of the images."""
-    names = {part.lower() for part in common_folder(pictures).parts[-2:]} - set(PICTURE_FOLDERS)
+    names = {part.lower() for part in common_folder(pictures).parts[-2:]} - set(IMAGE_FOLDERS)
     files = [
         file
         for folder in dict.fromkeys(place for folder in folders for place in (folder, folder / "annotations"))
@@ -81,7 +78,7 @@ def find_coco(folders: Sequence[Path], pictures: Sequence[Path]) -> Path | None:
 
 def read_coco(
     path: Path, pictures: Sequence[Path], labels: Sequence[str], notes: list[str]
-) -> Truth[Objects]:
+) -> GroundTruth[Objects]:
     file = _parse(path)
     records = _records(file, pictures, path)
     if not records:
@@ -95,19 +92,21 @@ def read_coco(
         if annotation.category_id in classes:
             annotations[annotation.image_id].append(annotation)
 
-    def objects(picture: Path, shown_hw: tuple[int, int]) -> Objects:
-        image = records[picture]
+    def objects(image_path: Path, shown_hw: tuple[int, int]) -> Objects:
+        image = records[image_path]
         own = annotations[image.id]
         corner, size = np.hsplit(np.array([each.bbox for each in own]).reshape(-1, 4), 2)
         labelled_hw = (image.height, image.width) if image.height and image.width else shown_hw
-        turn = turn_of_labels(picture, shown_hw, labelled_hw, path, notes)
+        turn = label_orientation(image_path, shown_hw, labelled_hw, path, notes)
         return Objects(
-            turn_boxes(np.hstack([corner, corner + size]), turn, shown_hw),
+            orient_boxes(np.hstack([corner, corner + size]), turn, shown_hw),
             np.array([classes[each.category_id] for each in own], int),
             np.array([bool(each.iscrowd) for each in own], bool),
         )
 
-    return Truth("COCO JSON", path, {picture: partial(objects, picture) for picture in records})
+    return GroundTruth(
+        "COCO JSON", path, {image_path: partial(objects, image_path) for image_path in records}
+    )
 
 
 def _looks_like_coco(path: Path) -> bool:
@@ -147,26 +146,26 @@ def _faults(file: _File) -> Iterator[str]:
         yield "no annotation has the image_id of any of the images"
 
 
-def _records(file: _File, pictures: Sequence[Path], path: Path) -> dict[Path, _Image]:
+def _records(file: _File, image_paths: Sequence[Path], path: Path) -> dict[Path, _Image]:
     """Each image takes the record whose path has the longest ending in common with its own."""
     by_ending = defaultdict(list)
     for image in file.images:
         for ending in _endings(image.file_name):
             by_ending[ending].append(image)
     claims = defaultdict(list)
-    for picture in pictures:
-        ending = next((end for end in _endings(str(absolute(picture))) if end in by_ending), ())
+    for image_path in image_paths:
+        ending = next((end for end in _endings(str(absolute(image_path))) if end in by_ending), ())
         for image in by_ending.get(ending, []):
-            claims[image.id].append((len(ending), picture))
+            claims[image.id].append((len(ending), image_path))
     records: dict[Path, _Image] = {}
     for image in (image for image in file.images if image.id in claims):
-        (length, picture), *others = sorted(claims[image.id], reverse=True)
-        if picture in records or (others and others[0][0] == length):
+        (length, image_path), *others = sorted(claims[image.id], reverse=True)
+        if image_path in records or (others and others[0][0] == length):
             raise InputError(
-                f"'{picture.name}' stands for more than one image in the data or in '{path}'. "
+                f"'{image_path.name}' stands for more than one image in the data or in '{path}'. "
                 "Rename them, or put their folders in file_name."
             )
-        records[picture] = image
+        records[image_path] = image
     return records
 
 

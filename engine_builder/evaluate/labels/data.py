@@ -2,10 +2,12 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
-from engine_builder.data.images import PictureFile, describe_left_out, folders_of, without_masks
+from engine_builder.data.images import ImageFile, describe_left_out, folders_of, without_masks
 from engine_builder.data.samples import Samples, list_files, open_samples
 from quantrt.console import count, track, warn
 from quantrt.errors import InputError
@@ -13,8 +15,18 @@ from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import TensorSpec
 from quantrt.vision.images import ImageError
 
-PICTURE_FOLDERS = ("images", "jpegimages", "imgs", "img")
+IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img")
 MASK_FOLDERS = ("masks", "mask", "SegmentationClass", "annotations", "labels", "gt")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class GroundTruth(Generic[T]):
+    format: str
+    path: Path
+    # Image -> its labels, given its height and width as shown. Images that are not here are not scored.
+    pictures: Mapping[Path, Callable[[tuple[int, int]], T]]
 
 
 def open_data(
@@ -27,7 +39,7 @@ def open_data(
 ) -> Samples:
     files = list_files(path)
     if path.is_dir():
-        files = _only_pictures(files, path, labels, notes)
+        files = _only_images(files, path, labels, notes)
     if limit and len(files) > limit:
         files = [files[(2 * index + 1) * len(files) // (2 * limit)] for index in range(limit)]
     # File by file, so that equal images all stay: each has labels of its own.
@@ -48,9 +60,9 @@ def open_data(
     return samples.spread(limit) if limit else samples
 
 
-def picture_paths(samples: Samples) -> list[Path]:
+def image_paths(samples: Samples) -> list[Path]:
     """Only image files can have labels: frames and arrays have no name to find them by."""
-    return [file.path for file, _ in samples.items if isinstance(file, PictureFile)]
+    return [file.path for file, _ in samples.items if isinstance(file, ImageFile)]
 
 
 def absolute(path: Path) -> Path:
@@ -58,12 +70,62 @@ def absolute(path: Path) -> Path:
     return Path(os.path.normpath(path.absolute()))
 
 
-def _only_pictures(files: list[Path], root: Path, labels: Path | None, notes: list[str]) -> list[Path]:
+def _only_images(files: list[Path], root: Path, labels: Path | None, notes: list[str]) -> list[Path]:
     def among_labels(file: Path) -> bool:
         return labels is not None and absolute(labels) in absolute(file).parents
 
     kept = without_masks([file for file in files if not among_labels(file)] or files, root)
-    kept = [file for file in kept if folders_of(file, root).intersection(PICTURE_FOLDERS)] or kept
+    kept = [file for file in kept if folders_of(file, root).intersection(IMAGE_FOLDERS)] or kept
     if left_out := set(files) - set(kept):
         notes.append(describe_left_out(left_out))
     return kept
+
+
+def find_label_files(
+    pictures: Sequence[Path], given: Path | None, folders: Sequence[str], endings: Sequence[str]
+) -> dict[Path, Path]:
+    """Image -> its label file, in the folder `given`, or else in one of the usual `folders`."""
+    found: dict[Path, Path] = {}
+    owners: dict[Path, Path] = {}
+    taken = set(map(absolute, pictures))
+    for image_path in pictures:
+        own = absolute(image_path)
+        places = _below(absolute(given), own) if given else _around(own, folders)
+        files = (
+            place / f"{name}{end}" for place in places for name in (own.stem, own.name) for end in endings
+        )
+        file = next((file for file in files if file not in taken and os.path.isfile(file)), None)  # noqa: PTH113
+        if file is None:
+            continue
+        if owners.setdefault(file, image_path) != image_path:
+            raise InputError(
+                f"Both '{owners[file]}' and '{image_path}' would take their labels from '{file}'. "
+                "Rename one, or give the labels the same subfolders as the images."
+            )
+        found[image_path] = file
+    return found
+
+
+def common_folder(files: Sequence[Path]) -> Path:
+    return Path(os.path.commonpath([absolute(file).parent for file in files]))
+
+
+def _below(folder: Path, image_path: Path) -> Iterator[Path]:
+    """The labels may repeat any number of the image's innermost folders."""
+    parts = image_path.parent.parts[1:]
+    for start in range(len(parts) + 1):
+        yield folder.joinpath(*parts[start:])
+
+
+def _around(image_path: Path, folders: Sequence[str]) -> Iterator[Path]:
+    parts = image_path.parent.parts
+    marks = [index for index, part in enumerate(parts) if part.lower() in IMAGE_FOLDERS]
+    for name in folders:
+        if marks:
+            yield Path(*parts[: marks[-1]], name, *parts[marks[-1] + 1 :])
+        yield image_path.parent / name
+    yield image_path.parent
+    # Images in a folder of any name, beside the labels' folder. With images/ there, those are its labels.
+    above = image_path.parent.parent
+    if not any((above / name).is_dir() for name in (*IMAGE_FOLDERS, "JPEGImages")):
+        yield from (above / name for name in folders)

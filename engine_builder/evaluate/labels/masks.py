@@ -7,10 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from engine_builder.evaluate.labels.data import MASK_FOLDERS
-from engine_builder.evaluate.labels.layouts import common_folder, find_label_files
-from engine_builder.evaluate.labels.orientation import turn_mask, turn_of_labels
-from engine_builder.evaluate.labels.truth import Truth
+from engine_builder.evaluate.labels.data import MASK_FOLDERS, GroundTruth, common_folder, find_label_files
+from engine_builder.evaluate.labels.orientation import label_orientation, orient_mask
 from quantrt.errors import InputError
 from quantrt.tensors import Array
 from quantrt.vision.tasks.segmentation import IGNORED
@@ -18,18 +16,20 @@ from quantrt.vision.tasks.segmentation import IGNORED
 
 def read_masks(
     given: Path | None, pictures: Sequence[Path], labels: Sequence[str], notes: list[str]
-) -> Truth[Array] | None:
+) -> GroundTruth[Array] | None:
     files = find_label_files(pictures, given, MASK_FOLDERS, [".png", ".PNG", "_mask.png"])
     if not files:
         return None
 
-    def mask(picture: Path, shown_hw: tuple[int, int]) -> Array:
-        values = read_mask(files[picture], len(labels))
+    def mask(image_path: Path, shown_hw: tuple[int, int]) -> Array:
+        values = read_mask(files[image_path], len(labels))
         labelled_hw = (values.shape[0], values.shape[1])
-        return turn_mask(values, turn_of_labels(picture, shown_hw, labelled_hw, files[picture], notes))
+        return orient_mask(
+            values, label_orientation(image_path, shown_hw, labelled_hw, files[image_path], notes)
+        )
 
-    readers = {picture: partial(mask, picture) for picture in files}
-    return Truth("mask PNGs", common_folder(list(files.values())), readers)
+    readers = {image_path: partial(mask, image_path) for image_path in files}
+    return GroundTruth("mask PNGs", common_folder(list(files.values())), readers)
 
 
 def read_mask(path: Path, class_count: int) -> Array:

@@ -10,7 +10,7 @@ from quantrt.tensors import Array
 
 _EXIF_ORIENTATION = 0x0112
 # Orientation -> (swap the axes, then mirror x, then mirror y).
-_TURNS = {
+_ORIENTATIONS = {
     2: (False, True, False),
     3: (False, True, True),
     4: (False, False, True),
@@ -20,18 +20,18 @@ _TURNS = {
     8: (True, False, True),
 }
 
-Turn = tuple[bool, bool, bool]
-_UPRIGHT: Turn = (False, False, False)
+Orientation = tuple[bool, bool, bool]
+_UPRIGHT: Orientation = (False, False, False)
 _AMBIGUOUS = (
     "Some images have an EXIF rotation that keeps their size: labels are read as a viewer shows them."
 )
 
 
-def turn_of_labels(
+def label_orientation(
     picture: Path, shown_hw: tuple[int, int], labelled_hw: tuple[int, int], origin: Path, notes: list[str]
-) -> Turn:
+) -> Orientation:
     """What brings labels made at `labelled_hw` onto the image as it is shown."""
-    turn = _exif_turn(picture)
+    turn = _exif_orientation(picture)
     if labelled_hw == shown_hw:
         if turn != _UPRIGHT and (not turn[0] or shown_hw[0] == shown_hw[1]) and _AMBIGUOUS not in notes:
             notes.append(_AMBIGUOUS)
@@ -44,21 +44,21 @@ def turn_of_labels(
     )
 
 
-def turn_boxes(boxes_xyxy: Array, turn: Turn, shown_hw: tuple[int, int]) -> Array:
+def orient_boxes(boxes_xyxy: Array, turn: Orientation, shown_hw: tuple[int, int]) -> Array:
     swap, *mirrors = turn
     corners = boxes_xyxy.reshape(-1, 2, 2)[..., :: -1 if swap else 1]
     corners = np.where(mirrors, np.array(shown_hw[::-1]) - corners, corners)
     return np.sort(corners, axis=1).reshape(-1, 4)
 
 
-def turn_mask(mask: Array, turn: Turn) -> Array:
+def orient_mask(mask: Array, turn: Orientation) -> Array:
     swap, mirror_x, mirror_y = turn
     return (mask.T if swap else mask)[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
 
 
-def _exif_turn(picture: Path) -> Turn:
+def _exif_orientation(path: Path) -> Orientation:
     try:
-        with Image.open(picture) as image:
-            return _TURNS.get(image.getexif().get(_EXIF_ORIENTATION, 1), _UPRIGHT)
+        with Image.open(path) as image:
+            return _ORIENTATIONS.get(image.getexif().get(_EXIF_ORIENTATION, 1), _UPRIGHT)
     except Exception:  # Damaged metadata turns nothing when the image is read, either.
         return _UPRIGHT

@@ -8,12 +8,10 @@ import numpy as np
 
 from engine_builder.data.samples import Sample
 from engine_builder.evaluate.labels.coco import find_coco, read_coco
-from engine_builder.evaluate.labels.data import PICTURE_FOLDERS
-from engine_builder.evaluate.labels.layouts import common_folder
+from engine_builder.evaluate.labels.data import IMAGE_FOLDERS, GroundTruth, common_folder
 from engine_builder.evaluate.labels.masks import read_masks
-from engine_builder.evaluate.labels.truth import Truth
 from engine_builder.evaluate.labels.yolo import read_yolo
-from engine_builder.evaluate.result import Estimate, Labelled, Score
+from engine_builder.evaluate.result import Estimate, LabelledScores, Score
 from quantrt.console import count
 from quantrt.errors import InputError
 from quantrt.spec.pipeline import Pipeline
@@ -24,12 +22,18 @@ from quantrt.vision.tasks.segmentation import IGNORED
 
 _SUSPECT_SCORE = 2.0
 _ROUNDS, _DRAWS_PER_ROUND = 10, 100  # In rounds, to bound the memory.
-_MIN_PICTURES = 8
+_MIN_IMAGES = 8
 
 
-def find_truth(
+class _Reader(NamedTuple):
+    read: Callable[[Path, Sequence[Path], Path | None, Sequence[str], list[str]], GroundTruth[Any] | None]
+    formats: str
+    when_empty: str
+
+
+def find_ground_truth(
     pipeline: Pipeline | None, data: Path, pictures: Sequence[Path], given: Path | None, notes: list[str]
-) -> Truth[Any] | None:
+) -> GroundTruth[Any] | None:
     """The labels at `given`, or those that lie where labels usually do."""
     if given and not given.exists():
         raise InputError(f"The labels '{given}' do not exist. Give a COCO JSON file, or a folder.")
@@ -53,23 +57,17 @@ def find_truth(
 
 def _read_boxes(
     data: Path, images: Sequence[Path], given: Path | None, labels: Sequence[str], notes: list[str]
-) -> Truth[Any] | None:
+) -> GroundTruth[Any] | None:
     file = given if given and not given.is_dir() else find_coco(_near(data, images, given), images)
     return read_coco(file, images, labels, notes) if file else read_yolo(given, images, labels, notes)
 
 
 def _read_masks(
     data: Path, images: Sequence[Path], given: Path | None, labels: Sequence[str], notes: list[str]
-) -> Truth[Any] | None:
+) -> GroundTruth[Any] | None:
     if given and not given.is_dir():
         raise InputError(f"A segmenter is scored on masks. Give --labels a folder of PNGs, not '{given}'.")
     return read_masks(given, images, labels, notes)
-
-
-class _Reader(NamedTuple):
-    read: Callable[[Path, Sequence[Path], Path | None, Sequence[str], list[str]], Truth[Any] | None]
-    formats: str
-    when_empty: str
 
 
 # By `Task.annotations`.
@@ -79,18 +77,18 @@ _READERS = {
 }
 
 
-def _near(data: Path, pictures: Sequence[Path], given: Path | None) -> list[Path]:
+def _near(data: Path, images: Sequence[Path], given: Path | None) -> list[Path]:
     if given:
         return [given]
-    folder = common_folder(pictures)
-    above = [folder.parent] if folder.name.lower() in PICTURE_FOLDERS else [folder.parent / "annotations"]
-    if folder.parent.name.lower() in PICTURE_FOLDERS:
+    folder = common_folder(images)
+    above = [folder.parent] if folder.name.lower() in IMAGE_FOLDERS else [folder.parent / "annotations"]
+    if folder.parent.name.lower() in IMAGE_FOLDERS:
         above.append(folder.parent.parent)
     return [place.resolve() for place in (data if data.is_dir() else data.parent, folder, *above)]
 
 
 class Scorer:
-    def __init__(self, pipeline: Pipeline, truth: Truth[Any]) -> None:
+    def __init__(self, pipeline: Pipeline, truth: GroundTruth[Any]) -> None:
         self._pipeline, self._truth = pipeline, truth
         self._decoder = pipeline.decoder()
         self._task = task_of(self._decoder)
@@ -105,7 +103,7 @@ class Scorer:
             values = self._pipeline.real_outputs(outputs)
             scored.append(self._task.score_image(self._decoder, values, sample.framing, truth))
 
-    def scores(self, notes: list[str]) -> Labelled | None:
+    def scores(self, notes: list[str]) -> LabelledScores | None:
         truth = self._truth
         source, bundle = map(self._task.metric, self._scored)
         if source is None or bundle is None:
@@ -115,7 +113,7 @@ class Scorer:
         scores = paired_scores(source, bundle, len(truth.pictures))
         if scores[0].source.value < _SUSPECT_SCORE:
             notes.append("The source itself scores almost nothing. Check the labels' classes and the spec.")
-        return Labelled(
+        return LabelledScores(
             format=truth.format, path=str(truth.path), pictures=len(truth.pictures), scores=scores
         )
 
@@ -123,7 +121,7 @@ class Scorer:
 def paired_scores(source: Metric, bundle: Metric, pictures: int) -> list[Score]:
     rng, evenly = np.random.default_rng(0), np.full(pictures, 1 / pictures)
     rounds = [np.ones((1, pictures), np.int64)]
-    if pictures >= _MIN_PICTURES:
+    if pictures >= _MIN_IMAGES:
         rounds += [rng.multinomial(pictures, evenly, _DRAWS_PER_ROUND) for _ in range(_ROUNDS)]
     results = [[metric(weights) for weights in rounds] for metric in (source, bundle)]
     scores = []

@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from engine_builder.evaluate.labels.classes import match_classes, used_classes
-from engine_builder.evaluate.labels.layouts import common_folder, find_label_files
-from engine_builder.evaluate.labels.truth import Truth
+from engine_builder.evaluate.labels.data import GroundTruth, common_folder, find_label_files
 from quantrt.console import count
 from quantrt.errors import InputError
 from quantrt.files import read_text
@@ -26,7 +25,7 @@ Row = tuple[int, Array]  # A class, and corners as shares of the image.
 
 def read_yolo(
     given: Path | None, pictures: Sequence[Path], labels: Sequence[str], notes: list[str]
-) -> Truth[Objects] | None:
+) -> GroundTruth[Objects] | None:
     files = find_label_files(pictures, given, ["labels"], [".txt", ".TXT"])
     if not files:
         return None
@@ -34,9 +33,9 @@ def read_yolo(
     known, classes = _classes(folder, labels, notes)
     if bare := len(pictures) - len(files):
         notes.append(f"Counted {count(bare, 'image')} with no label file as having no objects.")
-    rows = {picture: read_rows(file, known) for picture, file in files.items()}
-    readers = {picture: partial(_objects, rows.get(picture, []), classes) for picture in pictures}
-    return Truth("YOLO text", folder, readers)
+    rows = {image_path: read_rows(file, known) for image_path, file in files.items()}
+    readers = {image_path: partial(_objects, rows.get(image_path, []), classes) for image_path in pictures}
+    return GroundTruth("YOLO text", folder, readers)
 
 
 def read_rows(path: Path, class_count: int) -> list[Row]:

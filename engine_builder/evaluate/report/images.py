@@ -15,7 +15,7 @@ from quantrt.vision.draw import to_jpeg
 _MAX_SIDE = 480
 
 
-def pictures_section(worst: Sequence[Comparison] | None, labels: Sequence[str]) -> Element:
+def images_section(worst: Sequence[Comparison] | None, labels: Sequence[str]) -> Element:
     """`worst` is None where the user's data must stay out."""
     title = "Worst images"
     if worst is None:

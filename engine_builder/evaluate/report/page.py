@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, tostring
 from engine_builder.evaluate.gate import Comparison
 from engine_builder.evaluate.report import facts
 from engine_builder.evaluate.report.elements import name_list, remark, section, table, tag
-from engine_builder.evaluate.report.images import pictures_section
+from engine_builder.evaluate.report.images import images_section
 from engine_builder.evaluate.report.layers import error_section, ranges_section
 from engine_builder.quantize.recovery.search import Solution
 from quantrt.bundle.manifest import Accuracy, Manifest, Measure
@@ -43,7 +43,7 @@ def render_report(manifest: Manifest, solution: Solution, worst: Sequence[Compar
         error_section(solution),
         ranges_section(solution),
         _float_layers(manifest),
-        pictures_section(worst, manifest.spec.labels if manifest.spec else []),
+        images_section(worst, manifest.spec.labels if manifest.spec else []),
         tag(
             "footer",
             remark("Measured on the CPU, where INT8 is simulated. To measure an engine, run quantrt eval."),

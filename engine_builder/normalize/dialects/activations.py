@@ -17,7 +17,7 @@ from engine_builder.ir.export import onnx_type
 from engine_builder.ir.float_model import FloatModel, Grid
 from engine_builder.ir.operators import DEQUANTIZE, DYNAMIC_QUANTIZE, QUANTIZE, selected_inputs
 from engine_builder.ir.shapes import infer_types
-from engine_builder.normalize.dialects.codes import Codes, counting_rule
+from engine_builder.normalize.dialects.codes import Codes, rounding_parameters
 from engine_builder.normalize.dialects.weights import code_limits, code_type
 from quantrt.errors import InputError
 from quantrt.tensors import Array
@@ -183,7 +183,7 @@ class _Lifter:
         whole = codes.real
         while (maker := producer(whole)) is not None and maker.name in self.model.saturations:
             whole = maker.inputs[0]
-        if (scale != 1).any() or zero.any() or counting_rule(whole) is None:
+        if (scale != 1).any() or zero.any() or rounding_parameters(whole) is None:
             step = self.editor.constant(f"{name}/scale", scale)
             whole = self.editor.add(
                 "Round", f"{name}/Round", [self.editor.add("Div", f"{name}/steps", [codes.real, step])]

@@ -82,7 +82,7 @@ def _computed_alike(first: Any, second: Any, depth: int) -> bool:
     )
 
 
-def counting_rule(tensor: gs.Tensor) -> tuple[float, int] | None:
+def rounding_parameters(tensor: gs.Tensor) -> tuple[float, int] | None:
     """(scale, zero point), if `tensor` is Round(x / scale) with or without a whole number added."""
     zero = 0.0
     if (add := produced_by(tensor, "Add")) and (offset := _scalar(add.inputs[1])) is not None:
@@ -97,7 +97,7 @@ def output_coding(output: gs.Tensor) -> tuple[float, int] | None:
     """What the integers of a graph output stand for."""
     cast = produced_by(output, "Cast")
     clip = produced_by(cast.inputs[0], "Clip") if cast else None
-    return counting_rule(clip.inputs[0]) if clip else None
+    return rounding_parameters(clip.inputs[0]) if clip else None
 
 
 def _scalar(tensor: gs.Tensor) -> float | None:

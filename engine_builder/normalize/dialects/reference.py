@@ -19,7 +19,7 @@ _INTEGER_KERNELS = {
 }
 
 
-def with_sound_kernels(graph: gs.Graph) -> gs.Graph:
+def with_safe_kernels(graph: gs.Graph) -> gs.Graph:
     """The same model, steered around the faults of ONNX Runtime."""
     return _rounding_in_fp32(without_saturating_kernels(graph))
 

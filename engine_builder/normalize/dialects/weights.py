@@ -13,6 +13,8 @@ from engine_builder.normalize.dialects.repair import usable
 from quantrt.errors import InputError
 from quantrt.tensors import Array, Shape
 
+_MOVES = (*RESHAPES, "Transpose", "Cast")
+
 
 def code_type(quantize: gs.Node) -> np.dtype[Any]:
     """A Q node's output type: its zero point's, else the declared one, else uint8."""
@@ -81,9 +83,6 @@ def dequantize_constants(graph: gs.Graph) -> dict[str, Array]:
             if source in steps and source in shapes:
                 _follow(op, attrs, source, result, shapes, steps)
     return steps
-
-
-_MOVES = (*RESHAPES, "Transpose", "Cast")
 
 
 def _follow(

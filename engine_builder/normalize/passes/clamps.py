@@ -80,26 +80,28 @@ def trim_saturations(model: FloatModel, scales: Mapping[Edge, float]) -> None:
     """Drop the limits of lifted quantizers that a later clamp, or a Q of `scales`, repeats. Exact."""
     graph, editor = model.graph, Editor(model.graph)
     # Beyond its interval here, a tensor's value makes no difference.
-    felt: dict[str, list[Interval]] = defaultdict(list)
+    relevant: dict[str, list[Interval]] = defaultdict(list)
     for position, output in enumerate(graph.outputs):
-        felt[output.name].append(_int8_range(scales.get(Edge.output(position))))
+        relevant[output.name].append(_int8_range(scales.get(Edge.output(position))))
     for node in list(reversed(graph.nodes)):
-        later = _hull([interval for output in node.outputs for interval in felt[output.name]] or [EVERYTHING])
+        later = _hull(
+            [interval for output in node.outputs for interval in relevant[output.name]] or [EVERYTHING]
+        )
         limits, inputs = clamp_limits(node), list(node.inputs)
         if limits is not None and node.name in model.saturations and node.op == "Clip":
             limits = _without_sides(limits, later)
             set_limits(editor, node, limits)
         for slot, tensor in enumerate(inputs):
             if Edge(node.name, slot) in scales:
-                felt[tensor.name].append(_int8_range(scales[Edge(node.name, slot)]))
+                relevant[tensor.name].append(_int8_range(scales[Edge(node.name, slot)]))
             elif limits is not None:
-                felt[tensor.name].append(_clamped(later, limits))
+                relevant[tensor.name].append(_clamped(later, limits))
             elif node.op not in ("Shape", "Size"):
                 moved = any(tensor is source for source in selected_inputs(node)) and not _gives_indices(node)
-                felt[tensor.name].append(later if moved else EVERYTHING)
+                relevant[tensor.name].append(later if moved else EVERYTHING)
         for body in node.subgraphs(recursive=True):
             for name in {tensor.name for inner in body.nodes for tensor in inner.inputs}:
-                felt[name].append(EVERYTHING)
+                relevant[name].append(EVERYTHING)
     remove_identities(graph)
 
 

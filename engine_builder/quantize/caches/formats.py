@@ -24,7 +24,7 @@ _HEX = re.compile(r"[0-9a-fA-F]{8}")
 _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?(inf|nan)", re.ASCII)
 _WRITE_AGAIN = "Copy or write the cache again."
 
-Entry = tuple[str, str, float]  # Where, tensor, scale.
+ScaleEntry = tuple[str, str, float]  # Where, tensor, scale.
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def read_cache(path: Path) -> Cache:
     return _collect(path, "onnxruntime", None, entries)
 
 
-def _tensorrt_entry(where: str, line: str) -> Entry:
+def _tensorrt_entry(where: str, line: str) -> ScaleEntry:
     name, _, digits = line.rpartition(":")
     if not name or not _HEX.fullmatch(digits.strip()):
         raise InputError(
@@ -94,7 +94,7 @@ def _tensorrt_entry(where: str, line: str) -> Entry:
     return where, name, struct.unpack(">f", bytes.fromhex(digits.strip()))[0]
 
 
-def _decimal_entry(where: str, line: str) -> Entry:
+def _decimal_entry(where: str, line: str) -> ScaleEntry:
     name, _, number = line.replace("\t", " ").rpartition(" ")
     if not name.strip() or not _DECIMAL.fullmatch(number):
         raise InputError(
@@ -104,7 +104,7 @@ def _decimal_entry(where: str, line: str) -> Entry:
     return where, name.rstrip(), float(number) / 127
 
 
-def _json_entries(path: Path, text: str) -> list[Entry]:
+def _json_entries(path: Path, text: str) -> list[ScaleEntry]:
     """ONNX Runtime's calibration.json has [lowest, highest] for a tensor, or both by name."""
 
     def number(value: object) -> float:
@@ -125,7 +125,7 @@ def _json_entries(path: Path, text: str) -> list[Entry]:
 
 
 def _collect(
-    path: Path, kind: Literal["tensorrt", "onnxruntime"], header: str | None, entries: list[Entry]
+    path: Path, kind: Literal["tensorrt", "onnxruntime"], header: str | None, entries: list[ScaleEntry]
 ) -> Cache:
     if not entries:
         raise InputError(f"The calibration cache '{path}' lists no tensors. {_WRITE_AGAIN}")

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from engine_builder.evaluate.labels.data import open_data, picture_paths
-from engine_builder.evaluate.labels.scoring import find_truth
+from engine_builder.evaluate.labels.data import image_paths, open_data
+from engine_builder.evaluate.labels.scoring import find_ground_truth
 from quantrt.errors import InputError
 from quantrt.spec import Spec
 from quantrt.spec.pipeline import Pipeline
@@ -16,8 +16,8 @@ INPUT = TensorSpec(name="x", dtype="float32", shape=(1, 3, 8, 8))
 
 def discover(data, decoder="yolox", labels=None):
     pipeline = Pipeline(Spec(labels=["cat"], decoder={"type": decoder}), INPUT, [])
-    pictures = picture_paths(open_data(data, [INPUT], pipeline, labels, None, []))
-    return pictures, find_truth(pipeline, data, pictures, labels, [])
+    pictures = image_paths(open_data(data, [INPUT], pipeline, labels, None, []))
+    return pictures, find_ground_truth(pipeline, data, pictures, labels, [])
 
 
 def write_coco(path, *names):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from engine_builder.ir.load import to_graph
-from engine_builder.normalize.dialects.reference import with_sound_kernels
+from engine_builder.normalize.dialects.reference import with_safe_kernels
 from quantrt.errors import InputError
 from tests.graphs import (
     ROUNDS_FP16,
@@ -203,10 +203,10 @@ def test_fp16_graph_behind_fp16_inputs_and_outputs(tmp_path):
     head = "g (float16[1,4,6,6] x) => (float16[1,8,6,6] y)"
     source = conv_after(PAIR, 19, head, s=np.float16(0.03), z=np.int8(0), ws=WEIGHTS["ws"].astype(np.float16))
     result, manifest = built(source, tmp_path, samples=0)
-    assert sqnr(run(with_sound_kernels(to_graph(source))), run(result)) > 40
+    assert sqnr(run(with_safe_kernels(to_graph(source))), run(result)) > 40
     assert manifest.output_sqnr_db > 40
     if ROUNDS_FP16:
-        assert sqnr(run(source), run(with_sound_kernels(to_graph(source)))) > 40
+        assert sqnr(run(source), run(with_safe_kernels(to_graph(source)))) > 40
     assert (manifest.inputs[0].dtype, manifest.outputs[0].dtype) == ("float16", "float16")
     assert "widen_half_precision" in change_names(manifest)
 

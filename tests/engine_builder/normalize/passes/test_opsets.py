@@ -2,8 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from engine_builder.normalize.passes.lower_opset import lower_opset, nodes_needing_a_newer_opset
-from engine_builder.normalize.passes.raise_opset import raise_opset
+from engine_builder.normalize.passes.opset import lower_opset, nodes_needing_a_newer_opset, raise_opset
 from tests.graphs import as_model, graph_of, normal, run
 
 CONSTANTS = {
