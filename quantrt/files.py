@@ -1,7 +1,7 @@
 """Reading files as people save them, and writing them whole or not at all."""
 
-import codecs
 import hashlib
+import json
 import os
 import uuid
 from pathlib import Path
@@ -29,18 +29,23 @@ def read_bytes(path: Path, what: str, limit_bytes: int) -> bytes:
     return bytes(data)
 
 
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """Decode UTF-8, or UTF-16 if a byte-order mark says so."""
+    # Given only the mark's three bytes, the call does not guess from NULs, which logs may contain.
+    return data.decode(json.detect_encoding(data[:3]), errors)
+
+
 def read_text(path: Path, what: str, limit_bytes: int = MAX_TEXT_BYTES) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark, with any line ending."""
+    """Read a text file and normalize its line endings. `what` names the file in errors."""
     data = read_bytes(path, what, limit_bytes)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = decode_text(data)
     except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
+        line = error.object[: error.start].count(b"\n") + 1
         raise InputError(
             f"Line {line} of the {what} '{path}' is not UTF-8 text. Save it as UTF-8."
         ) from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")  # Ctrl-Z ends a DOS file.
 
 
 def write_whole(path: Path, data: bytes) -> None:

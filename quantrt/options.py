@@ -49,8 +49,9 @@ class Switch(Choice):
 class Form(Choice):
     """What an engine takes: uint8 images, or the tensors of `model.onnx`."""
 
-    PICTURES = "pictures"
+    IMAGES = "pictures"  # Engine records store this value, and engine keys are hashed from it.
     TENSORS = "tensors"
+    PICTURES = IMAGES  # The released name.
 
 
 class Calibrator(Choice):

@@ -23,13 +23,22 @@ class BuilderChoice(Choice):
     RTX = "rtx"
 
 
+class FormChoice(Choice):
+    IMAGES = "images"
+    PICTURES = "pictures"  # The released spelling of "images".
+    TENSORS = "tensors"
+
+
 def engine(
     bundle: Annotated[Path, Argument(help="A folder written by 'quantrt build'.")],
     choice: Annotated[
         BuilderChoice, Option("--engine", help="auto: TensorRT on a GPU, else TensorRT-RTX.")
     ] = BuilderChoice.AUTO,
     engine_dir: EngineDirFlag = None,
-    form: Annotated[Form | None, Option(help="[default: images, if the bundle has a decoder]")] = None,
+    form: Annotated[
+        FormChoice | None,
+        Option(help="Engine input (default: images, if the bundle has a decoder)."),
+    ] = None,
     precision: Annotated[
         Precision | None, Option(help="Build one to compare with; serve keeps the bundle's.")
     ] = None,
@@ -75,7 +84,7 @@ def engine(
         calib=str(calib.absolute()) if calib else None,
     )
     settings, changed = _settle(opened, engine_dir, given, forget=defaults)
-    options = EngineOptions.of(opened.manifest, settings, form, precision)
+    options = EngineOptions.of(opened.manifest, settings, Form[form.name] if form else None, precision)
     builder = _builder(choice, bundle)
     found, reused = ensure_engine(opened, builder, options, engine_dir, timeout_s=60 * timeout, verify=verify)
     if changed:

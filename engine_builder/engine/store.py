@@ -1,10 +1,11 @@
 """Getting an engine: reuse one, or build it while other processes wait for it."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from engine_builder.engine.build import build_engine
 from quantrt.bundle import Bundle
@@ -56,23 +57,17 @@ def _prepare(folder: Path) -> None:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """The system frees the lock of a process that is killed."""
-    if sys.platform == "win32":  # Two builds then only waste time: each file is replaced whole.
+    """Hold a file lock, which the system releases if this process is killed."""
+    lock = FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        note("Another process is building this engine. Waiting for it...")
+        lock.acquire()
+    try:
         yield
-        return
-    import fcntl
-
-    while True:
-        with path.open("ab") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                note("Another process is building this engine. Waiting for it...")
-                fcntl.flock(file, fcntl.LOCK_EX)
-            if os.fstat(file.fileno()).st_nlink:  # Else its last holder has removed it.
-                try:
-                    yield
-                finally:
-                    with suppress(OSError):
-                        path.unlink()
-                return
+    finally:
+        # At worst the removal lets two processes build at once, which is safe: files are replaced atomically.
+        with suppress(OSError):
+            path.unlink()
+        lock.release()

@@ -29,7 +29,7 @@ def describe_engine(record: EngineRecord) -> str:
 
 
 def _serving(record: EngineRecord) -> list[str]:
-    if record.options.form != Form.PICTURES or not record.inputs:
+    if record.options.form != Form.IMAGES or not record.inputs:
         return []
     most = record.profile[record.inputs[0].name].max[0]
     batch = f"up to {most} at a time" if record.batches else "one at a time"

@@ -14,15 +14,14 @@ from engine_builder.export.quantized import freeze_quantizers, stop_observers
 from engine_builder.export.request import Exported, ExportOptions, LoadedModel, cause_of, explained
 from engine_builder.export.routes import Exporter, exporters_for, quietly, write_onnx
 from engine_builder.export.sources import open_source, without_auxiliary_head
-from engine_builder.export.spec_text import spec_text
 from engine_builder.export.wrappers import Flat
 from engine_builder.ir.export import tensor_spec
 from engine_builder.ir.load import load_graph
 from engine_builder.specs.fit import fit_labels, fit_spec
 from quantrt.console import working
 from quantrt.errors import InputError, QuantrtError, VerdictError
-from quantrt.files import read_text, write_whole
-from quantrt.spec.file import Table, read_spec, spec_beside
+from quantrt.files import write_whole
+from quantrt.spec.file import Table, holds_spec, read_spec, spec_beside, spec_text
 from quantrt.spec.labels import read_labels
 from quantrt.tensors import Tensors, show_shape
 
@@ -38,7 +37,8 @@ def run_export(source: Any, request: ExportOptions) -> Exported:
         raise InputError("This model brings its own spec. Drop --preset, and edit the spec after the export.")
     text = spec_text({**subject.spec, **asked}) if subject.spec or asked else None
     spec = spec_beside(out)
-    if text and spec.exists() and not request.force and read_text(spec, "spec") != text:
+    unchanged = text is not None and holds_spec(spec, text)
+    if text and spec.exists() and not request.force and not unchanged:
         raise InputError(f"'{spec}' holds another spec. Choose another --out, or replace it with --force.")
     with explained(f"write '{out}'", "Choose a writable place."):
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,8 @@ def run_export(source: Any, request: ExportOptions) -> Exported:
             exported, results = _export(subject, Path(folder) / "model.onnx")
         if text:
             _check_spec(text, exported.model, results)
-            write_whole(spec, text.encode())
+            if not unchanged:  # Keep the user's comments.
+                write_whole(spec, text.encode())
         elif spec.exists():
             exported.notes.append(f"'{spec}' was there before, and quantrt build will use it.")
         exported.model.replace(out)

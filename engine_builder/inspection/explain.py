@@ -1,7 +1,6 @@
 """A TensorRT log to causes and fixes."""
 
 import bisect
-import codecs
 import itertools
 import re
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from pydantic import BaseModel
 
 from engine_builder.checks.findings import Rule
 from engine_builder.inspection.messages import MESSAGES, Message
-from quantrt.files import read_bytes
+from quantrt.files import decode_text, read_bytes
 
 _MAX_LOG_BYTES = 128 << 20
 _LONGEST_QUOTE = 300
@@ -39,9 +38,8 @@ def squeeze(text: str) -> str:
 
 class Log:
     def __init__(self, data: bytes) -> None:
-        # UTF-16 without a mark, or appended to UTF-8 by PowerShell, is ASCII with NULs between.
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16", "replace") if wide else data.decode("utf-8", "replace")
+        text = decode_text(data, errors="replace")
+        # NULs go first: they may sit inside an escape sequence or a CRLF.
         lines = re.split(r"\r*\n|\r", _ESCAPES.sub("", text.replace("\0", "")))
         self.lines = [_TIMESTAMP.sub("", _UNPRINTABLE.sub("", line)).strip() for line in lines]
         squeezed = [squeeze(line) for line in self.lines]

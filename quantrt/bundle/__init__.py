@@ -14,7 +14,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from quantrt.bundle.manifest import FORMAT_VERSION, Manifest
-from quantrt.errors import InputError, MachineError
+from quantrt.errors import InputError, MachineError, describe_invalid
 from quantrt.files import read_text, sha256_of
 
 MANIFEST = "manifest.json"
@@ -115,10 +115,8 @@ def _read_manifest(path: Path) -> Manifest:
     try:
         return Manifest.model_validate(fields)
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
         raise InputError(
-            f"'{path / MANIFEST}' is damaged ({where}: {first['msg']}). Rebuild the bundle."
+            f"'{path / MANIFEST}' is damaged ({describe_invalid(error)}). Rebuild the bundle."
         ) from error
 
 

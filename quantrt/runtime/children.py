@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from quantrt.files import decode_text
+
 _GRACE_S = 5
 _TICK_S = 0.5
 # `python -m` would search the current folder first, and Python 3.10 has no switch against that.
@@ -72,7 +74,7 @@ def run_module(
         stdout.seek(0)
         stderr.seek(0)
         return ChildResult(
-            status, stdout.read().decode(errors="replace"), stderr.read().decode(errors="replace")
+            status, decode_text(stdout.read(), "replace"), decode_text(stderr.read(), "replace")
         )
 
 

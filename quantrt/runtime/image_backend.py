@@ -21,7 +21,7 @@ class ImageBackend(Backend):
         spec = bundle.manifest.spec
         assert spec is not None
         self._bundle, self._engine_dir, self._precision = bundle, engine_dir, precision
-        self.pictures = open_engine(bundle, Form.PICTURES, engine_dir, precision)
+        self.pictures = open_engine(bundle, Form.IMAGES, engine_dir, precision)
         self.description = self.pictures.description
         if self.pictures.record.takes_pixels:
             order = "GRAY" if spec.preprocess.channel_order == "GRAY" else "RGB"

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from quantrt.console import advice, note
-from quantrt.errors import InputError
+from quantrt.errors import InputError, describe_invalid
 from quantrt.files import read_text
 from quantrt.spec import Spec
 from quantrt.spec.labels import read_labels
@@ -22,6 +22,7 @@ else:
     import tomli as tomllib
 
 _PRESETS = Path(__file__).parent / "presets"
+_LINE_WIDTH = 110
 
 Table = dict[str, Any]
 
@@ -74,12 +75,36 @@ def read_spec(config: Path | None = None, preset: str | None = None, *, where: s
     try:
         spec = Spec.model_validate(fields)
     except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        problem = first["msg"].removeprefix("Value error, ")
-        found = "" if isinstance(first["input"], dict) else f" (found {repr(first['input'])[:80]})"
-        raise InputError(f"In {where}, '{key}' is wrong: {problem}{found}. See docs/specs.md.") from error
+        raise InputError(f"In {where}, {describe_invalid(error)}. See docs/specs.md.") from error
     return SpecDraft(spec, usual_labels, tuple(usual_size) if usual_size else None)
+
+
+def spec_text(spec: Table) -> str:
+    """Format a spec as TOML, with floats rounded to seven digits and long lists one item per line."""
+    import tomlkit  # Only writers pay for the import.
+
+    document = tomlkit.document()
+    document.update(sorted(_rounded(spec).items(), key=lambda item: isinstance(item[1], dict)))
+    for key, value in document.items():
+        if isinstance(value, tomlkit.items.Array):
+            value.multiline(len(f"{key} = {value.as_string()}") > _LINE_WIDTH)
+    return tomlkit.dumps(document)
+
+
+def holds_spec(path: Path, text: str) -> bool:
+    """Return whether the file has the same keys and values as the TOML `text`, whatever its layout."""
+    try:
+        return _read_toml(path) == tomllib.loads(text)
+    except InputError:
+        return False
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_rounded(item) for item in value]
+    return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
 def _read_toml(path: Path) -> Table:

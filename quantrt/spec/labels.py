@@ -27,9 +27,10 @@ def read_labels(name: str, folder: Path) -> list[str]:
     path = sets.get(name, folder / os.path.expanduser(name))  # noqa: PTH111
     if not os.path.isfile(path):  # noqa: PTH113
         raise InputError(
-            f"The labels '{name}' are no file in '{folder}' and no named set.{advice(name, sets)}"
+            f"Label file '{name}' not found in '{folder}', and no built-in set has that name."
+            f"{advice(name, sets)}"
         )
-    text = read_text(path, "label file").rstrip("\x1a")
+    text = read_text(path, "label file")
     try:
         labels = _parse(text, path.suffix.lower())
     except (ValueError, RecursionError, csv.Error) as error:
@@ -75,7 +76,7 @@ def _parse(text: str, suffix: str) -> list[str]:
             )
         )
     lines = [
-        line for line in text.split("\n") if line.strip(" \t,;\xa0") and not re.match(r"\s*#(\s|$)", line)
+        line for line in text.split("\n") if re.search(r"[^\s,;]", line) and not re.match(r"\s*#(\s|$)", line)
     ]
     if suffix in (".yaml", ".yml"):
         if not (names := yaml_names("\n".join(lines))):
@@ -132,7 +133,7 @@ def yaml_names(text: str) -> list[str]:
     """The `names` of a YOLO data set; empty if it has none. Raises ValueError."""
     import yaml
 
-    text = text.replace("\xa0", " ").expandtabs(2)  # Pasted and typed files have both; YAML takes neither.
+    text = re.sub(r"[^\S\n]", " ", text.expandtabs(2))  # YAML allows only plain spaces as indentation.
     try:
         fields = yaml.load(text, yaml.BaseLoader)  # As plain text, or a class called "no" would be False.
     except (yaml.YAMLError, RecursionError) as error:

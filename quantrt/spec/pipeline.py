@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import ValidationError
 
-from quantrt.errors import InputError
+from quantrt.errors import InputError, describe_invalid
 from quantrt.spec import Spec
 from quantrt.tensors import Array, Tensors, TensorSpec
 from quantrt.vision.decoders import Decoder
@@ -34,12 +34,12 @@ class Pipeline:
                 "This bundle's spec has no decoder. Rebuild it with --preset or a [decoder] table."
             )
         given = {key: value for key, value in overrides.items() if value is not None}
+        if unknown := [key for key in given if key not in type(decoder).model_fields]:
+            raise InputError(f"Cannot set {unknown[0]}: a {decoder.task} model has no such setting.")
         try:
             return decoder.model_validate({**decoder.model_dump(), **given}) if given else decoder
         except ValidationError as error:
-            first = error.errors()[0]
-            why = f"a {decoder.task} model has none" if first["type"] == "extra_forbidden" else first["msg"]
-            raise InputError(f"Cannot set {first['loc'][0]} to {first['input']}: {why}.") from error
+            raise InputError(f"Cannot set the decoder's options: {describe_invalid(error)}.") from error
 
     def class_ids(self, given: str | Sequence[str | int]) -> tuple[int, ...] | None:
         """From labels and ids, which commas may part. None stands for all."""

@@ -25,7 +25,7 @@ _LEAST = {Precision.FP32: (40.0, 0.99), Precision.FP16: (20.0, 0.95), Precision.
 def probe_inputs(job: BuilderRequest) -> tuple[list[Tensors], Literal["data", "noise"]]:
     """The bundle's probe where it has one of a size that the engine takes, and else seeded noise."""
     manifest, profile = job.manifest, job.options.profile
-    pictures = manifest.spec if job.options.form == Form.PICTURES else None
+    pictures = manifest.spec if job.options.form == Form.IMAGES else None
     stored = [
         feeds
         for feeds in _stored_inputs(job)

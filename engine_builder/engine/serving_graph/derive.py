@@ -40,7 +40,7 @@ def derive(
 ) -> ServingGraph:
     """Takes over `graph`. `probes` are inputs of the model, of sizes within the profile."""
     serving = ServingGraph(graph, dict(options.profile), list(manifest.outputs), probes)
-    spec = manifest.spec if options.form == Form.PICTURES else None
+    spec = manifest.spec if options.form == Form.IMAGES else None
     if spec is not None:
         _take_pictures(serving, spec)
     if not _runs(serving, options if spec is None else None):
@@ -117,7 +117,7 @@ def _give_labels(
 
 
 def _choose_batch(serving: ServingGraph, options: EngineOptions) -> None:
-    settings, pictures = options.settings, options.form == Form.PICTURES
+    settings, pictures = options.settings, options.form == Form.IMAGES
     own = min((shapes.max[0] for shapes in options.profile.values() if shapes.max), default=1)
     is_free = all(tensor_spec(tensor).shape[:1] == (FREE,) for tensor in serving.graph.inputs)
     most = own if is_free else settings.max_batch or (max(own, IMAGE_MAX_BATCH) if pictures else 1)

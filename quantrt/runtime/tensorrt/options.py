@@ -63,8 +63,8 @@ class EngineOptions(BaseModel, frozen=True):
         settings = settings or EngineSettings()
         precision = precision or (Precision.INT8 if settings.calibrator else manifest.precision)
         takes_pictures = manifest.spec is not None and manifest.spec.task is not None
-        form = form or (Form.PICTURES if takes_pictures else Form.TENSORS)
-        if form == Form.PICTURES and not takes_pictures:
+        form = form or (Form.IMAGES if takes_pictures else Form.TENSORS)
+        if form == Form.IMAGES and not takes_pictures:
             raise InputError("This bundle has no decoder, so it takes no pictures. Use --form tensors.")
         _check_precision(manifest, settings, precision)
         if precision != Precision.INT8:
@@ -76,7 +76,7 @@ class EngineOptions(BaseModel, frozen=True):
             )
         profile = {spec.name: _shape_range(spec, manifest, settings) for spec in manifest.inputs}
         digest = None
-        if form == Form.PICTURES and manifest.spec is not None:
+        if form == Form.IMAGES and manifest.spec is not None:
             digest = hashlib.sha256(manifest.spec.model_dump_json(exclude={"labels"}).encode()).hexdigest()
         return cls(precision=precision, profile=profile, form=form, spec_sha256=digest, settings=settings)
 

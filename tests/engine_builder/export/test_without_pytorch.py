@@ -7,9 +7,8 @@ import pytest
 
 from engine_builder.commands.export import parse_shape
 from engine_builder.export import export_model
-from engine_builder.export.spec_text import spec_text
 from quantrt.errors import InputError, MachineError
-from quantrt.spec.file import read_spec
+from quantrt.spec.file import holds_spec, read_spec, spec_text
 
 
 def test_the_missing_extra_is_named(monkeypatch, tmp_path):
@@ -40,3 +39,15 @@ def test_any_labels_survive_the_spec_file(tmp_path):
             spec_text({"preprocess": {"std": 255.0}, "labels": labels}), encoding="utf-8"
         )
         assert read_spec(tmp_path / "s.toml").spec.labels == labels
+
+
+def test_a_spec_file_is_compared_by_value(tmp_path):
+    grids = [{"cells_hw": (2, 2)}, {"cells_hw": (1, 1)}]
+    text = spec_text({"decoder": {"anchors": grids, "scale": 0.1 + 0.2, "std": 255.0}, "labels": ["a"]})
+    path = tmp_path / "s.toml"
+    saved = "labels = ['a']  # mine\n[decoder]\nscale = 0.3\nstd = 255\n"
+    saved += "anchors = [{cells_hw = [2, 2]}, {cells_hw = [1, 1]}]"
+
+    for content, same in [(saved, True), (saved.replace("255", "1"), False), ("not TOML", False)]:
+        path.write_text(content, encoding="utf-8")
+        assert holds_spec(path, text) is same

@@ -50,7 +50,7 @@ def test_no_readable_picture_is_an_error(detector_bundle, tmp_path):
 
 def test_a_bad_threshold_stops_the_run_and_is_not_blamed_on_a_picture(detector_bundle, picture):
     done = quantrt("predict", detector_bundle, picture, "--score-threshold", "nan", *CPU, status=2)
-    assert "Cannot set score_threshold to nan" in done.stderr and "Skipped" not in done.stderr
+    assert "'score_threshold' is wrong" in done.stderr and "Skipped" not in done.stderr
 
 
 def test_drawings_overwrite_neither_inputs_nor_each_other(segmenter_bundle, tmp_path):
@@ -86,7 +86,7 @@ def test_the_python_api_takes_paths_bytes_images_and_arrays(detector_bundle, pic
 def test_a_segmenter_gives_a_label_map_and_takes_no_thresholds(segmenter_bundle):
     with load(segmenter_bundle, backend="onnxruntime") as model:
         assert (model.predict(JPEG).result.label_map == SCENE.label_map)[SCENE.label_map > 0].mean() > 0.85
-        with pytest.raises(InputError, match="a segmentation model has none"):
+        with pytest.raises(InputError, match="a segmentation model has no such setting"):
             model.predict(JPEG, score_threshold=0.5)
 
 
