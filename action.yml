@@ -9,13 +9,13 @@ inputs:
     description: Names the artifact and the cache. Each use in a workflow needs its own.
     default: quantrt
   calib:
-    description: Typical inputs. A folder of images, a list file, a video, .npz or .npy.
+    description: Calibration data. A folder of images, a list file, a video, .npz or .npy.
   preset:
-    description: The model's family, such as yolov8.
+    description: Model family, e.g. yolov8.
   config:
-    description: A spec in TOML.
+    description: TOML spec file.
   cache:
-    description: A calibration cache to take the ranges from.
+    description: Calibration cache to import ranges from.
   precision:
     description: int8 (the default), fp16 or fp32.
   method:
@@ -23,28 +23,28 @@ inputs:
   effort:
     description: fast, default or best.
   keep-float:
-    description: Patterns of layers to leave in float, apart by spaces or lines.
+    description: Patterns of layers to keep in float, separated by spaces or newlines.
   threshold:
-    description: Limits of the gate as NAME=VALUE, apart by spaces or lines.
+    description: Accuracy thresholds as NAME=VALUE, separated by spaces or newlines.
   min-sqnr:
-    description: Fail under this signal-to-noise ratio, in dB.
+    description: Fail if the output SQNR is below this, in dB.
   no-probe:
     description: true keeps your data out of the bundle.
   target:
-    description: The TensorRT to inspect the bundle for, such as jetpack6.
+    description: TensorRT or JetPack release to check the bundle for, e.g. jetpack6.
   engine:
     description: auto (the default), none, tensorrt or rtx.
   allow-unverified:
     description: true passes a model whose accuracy could not be measured.
   max-latency-ms:
-    description: On a Jetson or GPU runner, the budget at the 95th percentile.
+    description: Maximum p95 latency. Needs a Jetson or GPU runner.
   latency-stage:
-    description: What the budget is for. gpu, inference (the default) or total.
+    description: Stage that max-latency-ms applies to. One of gpu, inference (the default) or total.
   extras:
     description: quantrt's extras to install. pycuda on a Jetson, tensorrt on an x86 GPU runner.
     default: rtx
   command:
-    description: The path of a quantrt that is installed already. Nothing is installed then.
+    description: Path of an installed quantrt. Skips the installation.
 
 outputs:
   result:

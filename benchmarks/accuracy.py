@@ -69,7 +69,7 @@ def build(name: str, effort: str, calib: Path, folder: Path, options: argparse.N
 def quantize(
     name: str, tool: str, prepared: PreparedModel, folder: Path, options: argparse.Namespace
 ) -> dict[str, float]:
-    """The other tools get their inputs ready made, so they are not billed for reading images."""
+    """Quantize with another tool. It gets pre-processed inputs, so image decoding is not in its cost."""
     inputs, samples = folder / "inputs.npy", open_samples(options.calib, prepared.inputs, prepared.pipeline)
     np.save(inputs, np.concatenate([feeds[prepared.inputs[0].name] for feeds in samples]))
     python = options.modelopt if tool == "modelopt" else sys.executable
@@ -101,7 +101,7 @@ def score(model: Path, prepared: PreparedModel, options: argparse.Namespace) -> 
 
 
 def int8_shares(model: Path, prepared: PreparedModel) -> list[str]:
-    """Counted from the file, alike for all tools: a layer is INT8 if both its inputs are dequantized."""
+    """Count INT8 layers the same way for all tools: a layer is INT8 if both inputs are dequantized."""
 
     def dequantized(tensor) -> bool:
         while tensor.inputs and tensor.inputs[0].op in ("Transpose", "Reshape", "Identity"):
@@ -144,7 +144,7 @@ def accuracy_rows(name: str, options: argparse.Namespace) -> Iterator[list[str]]
 
 
 def derive_images(calib: Path, number: int, folder: Path) -> None:
-    """Crops, every other round mirrored. Plain copies would be dropped as duplicates."""
+    """Write `number` crops, mirrored on alternate rounds. Plain copies would be dropped as duplicates."""
     files, rng = list_files(calib), np.random.default_rng(0)
     folder.mkdir()
     for index in range(number):
@@ -172,9 +172,9 @@ def parse_options() -> argparse.Namespace:
     add("models", type=Path)
     add("--calib", type=Path, required=True, help="calibration images, with no masks among them")
     add("--data", type=Path, help="labelled images, as quantrt eval takes them")
-    add("--work", type=Path, required=True, help="where models and logs are left")
+    add("--work", type=Path, required=True, help="folder for models and logs")
     add("--modelopt", type=Path, metavar="PYTHON", help="a Python that has ModelOpt")
-    add("--only", nargs="+", choices=SPECS, help="these models alone")
+    add("--only", nargs="+", choices=SPECS, help="run only these models")
     add("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     add("--max-samples", type=int, help="score on fewer images")
     add(

@@ -52,7 +52,7 @@ def quantize_with_ort(tool: str, copy: Path, inputs: np.ndarray, out: Path) -> N
         extra_options={
             "ActivationSymmetric": True,
             "QuantizeBias": False,
-            # Or it holds every activation of every image at once. It must divide their number.
+            # Otherwise it holds all images' activations at once. Must divide the image count.
             "CalibStridedMinMax": max(n for n in range(1, _STRIDE + 1) if len(inputs) % n == 0),
         },
     )
@@ -71,7 +71,7 @@ def quantize_with_modelopt(copy: Path, inputs: np.ndarray, out: Path) -> None:
 
 
 def stop_spinning() -> None:
-    """As quantrt does: idle threads that spin would be billed as these tools' CPU time."""
+    """Turn off thread spinning, as quantrt does, so that idle threads do not count as CPU time."""
     create = onnxruntime.InferenceSession.__init__
 
     def create_calm(session, model, sess_options=None, *others, **named):

@@ -1,4 +1,4 @@
-"""What the gate measures on sound bundles and on broken variants of them, over sets of 16 images.
+"""Print the gate's measures for good bundles and for broken variants of them, over sets of 16 images.
 
 python benchmarks/gate.py IMAGES BUNDLE...
 """
@@ -41,7 +41,7 @@ def fuse_relu_ahead_of_adds(graph: gs.Graph) -> bool:
 
 
 def halve_scores(graph: gs.Graph) -> bool:
-    """Halves each Sigmoid that no layer follows; where objectness and class multiply, only the first."""
+    """Halve each Sigmoid that no layer follows; where objectness and class multiply, only the first."""
     editor = Editor(graph)
     last = [n for n in graph.nodes if n.op == "Sigmoid" and n.outputs[0].outputs[0].op != "Mul"]
     for node in last[::2]:

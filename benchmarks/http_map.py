@@ -36,7 +36,7 @@ def load_annotations(path: Path) -> Any:
 
 
 def enlarged(path: Path, factor: int) -> bytes:
-    """COCO's photographs are too small for a scaled decode to begin. This makes camera-sized ones."""
+    """Enlarge an image to camera size. COCO's images are too small to trigger scaled decoding."""
     if factor == 1:
         return path.read_bytes()
     file = io.BytesIO()
@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("annotations", type=Path, help="a COCO instances file")
     parser.add_argument("--backend", default="auto", help="as for quantrt serve")
     parser.add_argument("--no-scaled-decode", action="store_true", help="as for quantrt serve")
-    parser.add_argument("--enlarge", type=int, default=1, help="send each image this many times as wide")
+    parser.add_argument("--enlarge", type=int, default=1, help="enlarge each image by this factor")
     arguments = parser.parse_args()
     flags = [
         "--port",

@@ -51,7 +51,7 @@ def build_with_rtx(path: Path, cache: Path | None = None) -> Built:
 
 
 def contradiction(report: Report, rtx: Built) -> str | None:
-    """A wrong promise, or a false alarm."""
+    """Detect a verdict that the build contradicts: a false pass or a false alarm."""
     if report.verdict == Verdict.OK:
         if not rtx.built or rtx.relabelled:
             return f"called ok, but RTX {'relabels uint8' if rtx.built else f'fails: {rtx.error}'}"
@@ -64,7 +64,7 @@ def contradiction(report: Report, rtx: Built) -> str | None:
 
 
 def imprecision(report: Report, rtx: Built) -> str | None:
-    """A difference that leaves the advice right."""
+    """Detect a difference from the build that does not change the advice."""
     if (report.verdict == Verdict.BLOCKED) == rtx.built:
         return f"called {report.verdict}, and RTX {'builds it' if rtx.built else f'fails: {rtx.error}'}"
     if rtx.built and rtx.int8_kernels != report.coverage.int8_layers:

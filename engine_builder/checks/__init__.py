@@ -1,1 +1,1 @@
-"""What each TensorRT release accepts and runs in INT8, stated once and read from the graph alone."""
+"""Static checks of what each TensorRT release accepts and runs in INT8."""

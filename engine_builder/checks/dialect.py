@@ -1,4 +1,4 @@
-"""Names for the ways in which exporters write quantization."""
+"""Identify the quantization dialects that a graph uses."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ _BY_OPERATOR = {
 
 
 def name_dialects(graph: gs.Graph) -> list[str]:
-    """The kinds of quantization in the graph, the main one first; `["float"]` for none."""
+    """List the graph's quantization dialects, the main one first, or `["float"]` if it has none."""
     survey = Survey(graph)
     found = {quantized_operator_rule(node) for node in survey.nodes}
     names = [name for rule, name in _BY_OPERATOR.items() if rule in found]
@@ -40,7 +40,7 @@ def name_dialects(graph: gs.Graph) -> list[str]:
 
 
 def _families(survey: Survey) -> list[str]:
-    """Named after the activations: nearly every exporter writes symmetric int8 weights."""
+    """Classify Q/DQ nodes by their activations, since nearly all exporters use symmetric int8 weights."""
     nodes = [node for node in survey.qdq if not survey.is_static(node.inputs[0])] or survey.qdq
     fixed = [node for node in nodes if survey.is_static(node.inputs[1])]
     names = ["Q/DQ with run-time scales"] if len(fixed) < len(nodes) else []

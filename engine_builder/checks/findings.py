@@ -1,4 +1,4 @@
-"""What a check can find, and how findings add up to a verdict."""
+"""Rules, findings and the verdict derived from them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ from pydantic import BaseModel
 from quantrt.console import some
 from quantrt.options import Choice
 
-# Stands in a rule's fix for the user's own `quantrt build` line.
+# Placeholder in a rule's fix for the user's `quantrt build` command.
 BUILD = "{build}"
 WITH_DATA = " --calib DATA"
 
 
 class Severity(Choice):
-    """Worst first."""
+    """Severity of a finding, worst first."""
 
     BLOCKED = "blocked"
     WRONG = "silently_wrong"
@@ -32,7 +32,7 @@ class Verdict(Choice):
 
 @dataclass(frozen=True)
 class Rule:
-    """A kind of fault. How grave it is depends on the target, so the check decides that."""
+    """A kind of problem and its fix. Severity depends on the target, so each check assigns it."""
 
     code: str
     problem: str
@@ -43,6 +43,8 @@ class Rule:
 
 
 class Hit(NamedTuple):
+    """One violation of a rule."""
+
     rule: Rule
     severity: Severity
     node: str | None = None
@@ -50,6 +52,8 @@ class Hit(NamedTuple):
 
 
 class Finding(BaseModel):
+    """All violations of one rule at one severity."""
+
     code: str
     severity: Severity
     problem: str
@@ -60,7 +64,7 @@ class Finding(BaseModel):
 
 
 def gather(hits: Iterable[Hit], build_line: str) -> list[Finding]:
-    """One finding for each rule and severity, worst first."""
+    """Group hits into one finding per rule and severity, worst first."""
     groups: dict[tuple[Rule, Severity], list[Hit]] = {}
     for hit in hits:
         groups.setdefault((hit.rule, hit.severity), []).append(hit)
@@ -79,6 +83,7 @@ def gather(hits: Iterable[Hit], build_line: str) -> list[Finding]:
 
 
 def verdict_of(findings: Sequence[Finding]) -> Verdict:
+    """Return the verdict for the worst finding."""
     found = {finding.severity.value for finding in findings}
     return next((verdict for verdict in Verdict if verdict.value in found), Verdict.OK)
 

@@ -1,4 +1,4 @@
-"""Which layers the target runs in INT8, and why not the others."""
+"""Predict which layers the target runs in INT8, and why the others fall back to float."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -20,6 +20,7 @@ class Layer(NamedTuple):
 
 
 def judge_layers(survey: Survey) -> list[Layer]:
+    """Decide for each weighted layer whether it runs in INT8."""
     operands = trace_operands(survey)
     graphs = [survey.graph, *survey.graph.subgraphs(recursive=True)]
     scopes = {id(node): id(graph) for graph in graphs for node in graph.nodes}
@@ -39,6 +40,7 @@ def judge_layers(survey: Survey) -> list[Layer]:
 
 
 def check_layers(survey: Survey, layers: Sequence[Layer]) -> Iterator[Hit]:
+    """Yield the layers' problems, and report a quantized model with no INT8 layer."""
     yield from (layer.fault for layer in layers if layer.fault)
     quantized = any(node.op == DEQUANTIZE and not _is_a_cast(survey, node) for node in survey.qdq)
     if quantized and not any(layer.int8 or layer.fault for layer in layers):
@@ -46,7 +48,7 @@ def check_layers(survey: Survey, layers: Sequence[Layer]) -> Iterator[Hit]:
 
 
 def _is_a_cast(survey: Survey, dequantize: gs.Node) -> bool:
-    """TensorRT 8 cannot Cast int8, so a float model with an int8 input starts with a DQ by 1."""
+    """Detect a DQ with scale 1 on a graph input, used as a cast because TensorRT 8 cannot Cast int8."""
     return any(dequantize.inputs[0] is t for t in survey.graph.inputs) and has_unit_scale(survey, dequantize)
 
 
@@ -102,7 +104,7 @@ def _judge_transposed(survey: Survey, node: gs.Node, weights: Operand) -> Layer:
 
 
 def _row_axis(survey: Survey, node: gs.Node) -> int | None:
-    """The axis of the first input that a product does not sum over, so that its scales may differ."""
+    """Return the row axis of a matrix product's first input, which may have per-row scales."""
     if node.op == "Gemm":
         return 1 if node.attrs.get("transA") else 0
     rank = len(survey.shape(node.inputs[0]) or ()) if node.op == "MatMul" else 0

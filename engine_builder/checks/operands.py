@@ -1,6 +1,7 @@
-"""Which float tensors TensorRT still knows to be int8 codes times a scale.
+"""Trace which float tensors TensorRT can still treat as quantized.
 
-It moves a DQ forward through operators that only pick values, so a layer need not read the DQ itself.
+TensorRT propagates a DQ forward through operators that only select values, so a layer need not read the DQ
+directly.
 """
 
 from dataclasses import dataclass, replace
@@ -12,19 +13,21 @@ from engine_builder.checks.survey import Survey
 from engine_builder.ir.edit import optional_input
 from engine_builder.ir.operators import DEQUANTIZE, RESHAPES, selected_inputs
 
-# The scales run along no one axis of the tensor any more.
+# The scales no longer follow a single axis of the tensor.
 SCATTERED = -1
 
 
 @dataclass(frozen=True)
 class Operand:
+    """A quantized tensor: the DQ that it comes from, and the axis of its scales."""
+
     dequantize: gs.Node
     axis: int | None = None  # None for one scale
     casts: int = 0
 
 
 def trace_operands(survey: Survey) -> dict[str, Operand]:
-    """By tensor name."""
+    """Map each tensor name to the DQ that TensorRT can propagate to it."""
     known: dict[str, Operand] = {}
     for node in survey.nodes:
         if node.op == DEQUANTIZE and len(node.inputs) >= 2:
@@ -96,7 +99,7 @@ def _same_scale(survey: Survey, first: Operand, other: Operand | None) -> bool:
 
 
 def _pads_spatially_with_zero(survey: Survey, node: gs.Node) -> bool:
-    """Not with another value than 0, and not along the batch or the channels."""
+    """Check that a Pad fills with 0 and leaves the batch and channel axes alone."""
     pads = np.asarray(node.attrs.get("pads", survey.values(optional_input(node, 1))))
     fill = optional_input(node, 2)
     value = node.attrs.get("value", 0) if fill is None else survey.values(fill)

@@ -13,7 +13,7 @@ from engine_builder.ir.operators import DEQUANTIZE, QUANTIZE
 from quantrt.tensors import FREE, Array, show_shape
 
 _SMALLEST_USEFUL_SCALE = 1e-10
-# RTX folds these before it looks at a scale. A reduction it does not fold, and then it crashes.
+# RTX folds these before it reads a scale. It does not fold reductions, and crashes on them.
 _FOLDED_BY_TENSORRT_11 = frozenset(
     {"Identity", "Cast", "Add", "Sub", "Mul", "Div", "Max", "Min", "Abs", "Neg", "Sqrt", "Reciprocal", "Pow"}
     | {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Gather", "Slice", "Concat", "Constant"}
@@ -31,6 +31,7 @@ def check_parameters(survey: Survey) -> Iterator[Hit]:
 
 
 def check_unit_scales(survey: Survey) -> Iterator[Hit]:
+    """Warn if every activation scale is 1.0, which suggests a faulty export."""
     outputs = {tensor.name for tensor in survey.graph.outputs}
     nodes = [n for n in survey.qdq if n.op == QUANTIZE and not survey.is_static(n.inputs[0])]
     nodes = [node for node in nodes if node.outputs[0].name not in outputs]
@@ -44,7 +45,7 @@ def has_unit_scale(survey: Survey, node: gs.Node) -> bool:
 
 
 def scale_is_folded(survey: Survey, node: gs.Node) -> bool:
-    """True if the target sees the node's scale as a constant."""
+    """Check whether the target treats the node's scale as a constant."""
     scale, version = node.inputs[1], survey.limits.tensorrt
     if not survey.is_static(scale):
         return False
@@ -54,7 +55,7 @@ def scale_is_folded(survey: Survey, node: gs.Node) -> bool:
 
 def _check_origins(survey: Survey, node: gs.Node) -> Iterator[Hit]:
     scale, zero, version = node.inputs[1], optional_input(node, 2), survey.limits.tensorrt
-    # From 10.13 on the parser takes any scale. What the builder then does is a matter of the layer.
+    # From 10.13 on the parser takes any scale. What the builder does then depends on the layer.
     severity = Severity.BLOCKED if version < (10, 13) else Severity.FLOAT
     if not scale_is_folded(survey, node):
         yield Hit(

@@ -1,4 +1,4 @@
-"""The form that `quantrt build` promises, checked with the rules that `quantrt inspect` applies."""
+"""Check the portable form that `quantrt build` writes, using the rules of `quantrt inspect`."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -20,7 +20,7 @@ _LAYER_FORM = (rules.CHANNEL_ACTIVATION, rules.WEIGHT_AXIS, rules.NOT_INT8)
 
 
 def portable_form_problems(graph: gs.Graph) -> list[str]:
-    """Departures of the quantization from the portable form. The opset and other operators are not judged."""
+    """List where the quantization is not portable. Ignores the opset and other operators."""
     survey = Survey(graph)
     faults = (layer.fault for layer in judge_layers(survey) if layer.fault)
     hits = chain(
@@ -35,7 +35,7 @@ def portable_form_problems(graph: gs.Graph) -> list[str]:
 
 
 def _check_spelling(survey: Survey) -> Iterator[Hit]:
-    """What RTX lets pass, and the portable form still has only one way to write."""
+    """Report Q/DQ variants that RTX accepts but the portable form does not allow."""
     for node in survey.qdq:
         scale, zero = values_of(node.inputs[1]), values_of(optional_input(node, 2))
         if node.domain not in STANDARD_DOMAINS:

@@ -1,4 +1,4 @@
-"""Every kind of fault, with its fix. The checks and `--explain` share these words."""
+"""Every rule, with its problem text and fix. Shared by the checks and `--explain`."""
 
 from engine_builder.checks.findings import BUILD, WITH_DATA, Rule
 
@@ -20,7 +20,7 @@ RUNTIME_ZERO_POINT = Rule(
     "runtime_zero_point", "Zero points are computed at run time.", f"Measure fixed ranges: {_CALIBRATE}"
 )
 BAD_SCALE = Rule(
-    "bad_scale", "A scale is zero, negative or not finite.", f"Replace the scales that cannot work: {BUILD}"
+    "bad_scale", "A scale is zero, negative or not finite.", f"Replace the invalid scales: {BUILD}"
 )
 TINY_SCALE = Rule(
     "tiny_scale",
@@ -52,15 +52,15 @@ ZERO_POINT_COUNT = Rule(
 ASYMMETRIC = Rule(
     "asymmetric",
     "Zero points are not 0, and TensorRT has only symmetric quantization.",
-    f"Rescale to symmetric int8, keeping the clamps that the ranges stood for: {BUILD}",
+    f"Rescale to symmetric int8, keeping the clamps that the ranges imply: {BUILD}",
 )
 MISSING_ZERO_POINT = Rule(
     "missing_zero_point", "The zero point is left out, and TensorRT needs it before 10.", f"Write it: {BUILD}"
 )
 SCALES_DIFFER = Rule(
     "scales_differ",
-    "A DequantizeLinear has another scale than its QuantizeLinear, so the pair multiplies its input.",
-    "If that is not meant, quantize the float model again.",
+    "A DequantizeLinear has a different scale from its QuantizeLinear, so the pair multiplies its input.",
+    "If that is not intended, quantize the float model again.",
 )
 
 # Types
@@ -81,11 +81,11 @@ INT32_BIAS = Rule(
     f"Fold it to float, which is exact: {BUILD}",
 )
 CODE_TYPE = Rule(
-    "code_type", "Quantization is to a type that this TensorRT does not have.", f"Rescale to int8: {BUILD}"
+    "code_type", "Quantization is to a type that this TensorRT does not support.", f"Rescale to int8: {BUILD}"
 )
 TENSOR_TYPE = Rule(
     "tensor_type",
-    "A tensor has a type that TensorRT does not have.",
+    "A tensor has a type that TensorRT does not support.",
     "Export the model with float, int32 or bool in its place.",
 )
 INT8_CONSTANT = Rule(
@@ -103,7 +103,7 @@ STORED_INT8 = Rule(
 )
 BETWEEN_PAIR = Rule(
     "between_pair",
-    "An operator works on int8 codes, between Q and DQ. RTX takes that; other releases may not.",
+    "An operator works on int8 values, between Q and DQ. RTX takes that; other releases may not.",
     f"Move it out of the pair: {BUILD}",
 )
 VENDOR_DOMAIN = Rule("vendor_domain", "Q/DQ nodes are not from ONNX's own domain.", f"Move them: {BUILD}")
@@ -128,7 +128,7 @@ WEIGHT_AXIS = Rule(
 )
 FLOAT_WEIGHTS = Rule(
     "float_weights",
-    "Only the layer's activation is quantized, so it runs in float and pays for the rounding too.",
+    "Only the layer's activation is quantized, so it runs in float but still has rounding error.",
     f"Quantize its weights: {BUILD}",
 )
 FLOAT_ACTIVATION = Rule(
@@ -179,7 +179,7 @@ FAKE_QUANT = Rule(
 )
 UNSUPPORTED = Rule(
     "unsupported_operator",
-    "TensorRT does not have these operators.",
+    "TensorRT does not support these operators.",
     "Export the model without them (post-processing can run on the CPU), or load a plugin for each.",
 )
 UNSUPPORTED_SETTING = Rule(
@@ -190,7 +190,7 @@ UNSUPPORTED_SETTING = Rule(
 RESIZE_MODE = Rule(
     "resize_mode",
     "Resize uses tf_half_pixel_for_nn with a rounding that the parser rejects.",
-    f"Write an equal mode: {BUILD}",
+    f"Use an equivalent mode: {BUILD}",
 )
 NOT_EVERYWHERE = Rule(
     "not_everywhere",
@@ -220,7 +220,7 @@ CONTROL_FLOW = Rule(
 )
 EMULATED = Rule(
     "emulated_qdq",
-    "TensorRT 7 imitates Q/DQ with scale layers, and takes quantized weights only in a network of explicit "
+    "TensorRT 7 emulates Q/DQ with scale layers, and takes quantized weights only in a network of explicit "
     "precision. Which layers then run in INT8 is unverified.",
     "Build the engine from a bundle's float.onnx and calibration.cache.",
 )

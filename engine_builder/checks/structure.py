@@ -1,4 +1,4 @@
-"""All the checks that read the graph alone."""
+"""Run all static checks on a graph."""
 
 from collections.abc import Iterator
 
@@ -37,12 +37,13 @@ _CHECKS = (
 
 
 def check_graph(survey: Survey) -> Iterator[Hit]:
+    """Yield the hits of every static check."""
     for check in _CHECKS:
         yield from check(survey)
 
 
 def require_complete_nodes(graph: gs.Graph) -> None:
-    """The checks take for granted that each node has the inputs and attributes that ONNX demands."""
+    """Raise if a node lacks an input or attribute that its ONNX schema requires."""
     for node in all_nodes(graph):
         standard = node.domain in STANDARD_DOMAINS and onnx.defs.has(node.op, graph.opset)
         if standard and (problem := _schema_problem(node, onnx.defs.get_schema(node.op, graph.opset))):
@@ -61,7 +62,7 @@ def _schema_problem(node: gs.Node, schema: onnx.defs.OpSchema) -> str | None:
 
 
 def check_unused(model: onnx.ModelProto, survey: Survey) -> Iterator[Hit]:
-    """Loading drops what no output needs, but TensorRT's parser reads all of the file."""
+    """Check dead nodes and initializers, which loading drops but TensorRT's parser still reads."""
     read = {output.name for output in model.graph.output} | set(_names_read(model.graph))
     for tensor in model.graph.initializer:
         if tensor.name not in read and (kind := type_name(tensor.data_type)) in ABSENT_TYPES:

@@ -20,7 +20,7 @@ _POOLS, _RESIZE, _REDUCTIONS = ("MaxPool", "AveragePool", "LpPool"), ("Resize",)
 
 
 class Restriction(NamedTuple):
-    """A use of an operator that releases before `since` refuse; with None, every release."""
+    """A use of an operator that is unsupported before release `since`, or in all releases if None."""
 
     ops: tuple[str, ...]
     words: str
@@ -75,7 +75,7 @@ _RESTRICTIONS = (
 
 
 def quantized_operator_rule(node: gs.Node) -> Rule | None:
-    """Which family of quantized operators the node is from, if it is one that no TensorRT imports."""
+    """Return the rule for a quantized operator that TensorRT cannot import, or None."""
     if node.op.startswith("DynamicQuantize") or "Integer" in node.op:
         return rules.DYNAMIC_OPERATOR
     if node.op.startswith(("QLinear", "QOrdered")) or node.op in ("QGemm", "QAttention", "MatMulNBits"):
@@ -130,7 +130,7 @@ def _judge(
 
 
 def check_release(survey: Survey) -> Iterator[Hit]:
-    """What holds for the model as a whole."""
+    """Check model-wide limits of the target: opset, Q/DQ support and control flow."""
     opset, limits = survey.graph.opset, survey.limits
     if opset > limits.max_opset:
         yield Hit(rules.NEW_OPSET, Severity.WARNING, None, f"opset {opset}, against {limits.max_opset}")

@@ -1,4 +1,4 @@
-"""What the checks need to know about a graph, each fact worked out once."""
+"""Cached facts about a graph, shared by the checks."""
 
 from functools import cached_property
 
@@ -19,14 +19,14 @@ _KEEP_CODES = ("Clip", "Relu", "Pad", "Resize")
 
 
 def type_name(dtype: object) -> str:
-    """`int8`, `float16`, `float8e4m3fn`: ONNX's name, which float32 has as `float`."""
+    """Return ONNX's lower-case name of a type: `int8`, `float16`, or `float` for float32."""
     number = onnx_type(dtype)
     known = number in onnx.TensorProto.DataType.values()
     return str(onnx.TensorProto.DataType.Name(number)).lower() if known else f"type {number}"
 
 
 class Survey:
-    """Reads a graph from `load_graph`, and never changes it."""
+    """A read-only view of a graph from `load_graph`, for one target."""
 
     def __init__(self, graph: gs.Graph, target: Target = Target.PORTABLE) -> None:
         self.graph, self.target, self.limits = graph, target, LIMITS[target]
@@ -56,29 +56,32 @@ class Survey:
             self._code_types.update({tensor.name: kind for tensor in node.outputs})
 
     def is_static(self, tensor: gs.Tensor) -> bool:
-        """True if the tensor does not depend on the graph's inputs."""
+        """Check whether the tensor is independent of the graph's inputs."""
         return not tensor.name or isinstance(tensor, gs.Constant) or tensor.name in self._static
 
     def stored_type(self, tensor: gs.Tensor) -> str | None:
-        """Followed from constants, inputs, Q and Cast. ONNX's inference stops at vendors' operators."""
+        """Return the type traced from constants, inputs, Q and Cast, or None if unknown.
+
+        ONNX's type inference cannot be used: it stops at vendor operators.
+        """
         if isinstance(tensor, gs.Constant):
             return type_name(tensor.values.dtype)
         return self._code_types.get(tensor.name)
 
     def code_type(self, node: gs.Node) -> str | None:
-        """The type that a Q writes or a DQ reads."""
+        """Return the quantized type that a Q writes or a DQ reads."""
         zero = optional_input(node, 2)
         codes = node.outputs[0] if node.op == QUANTIZE else node.inputs[0]
         return self.stored_type(codes) or (self.stored_type(zero) if zero else None)
 
     def values(self, tensor: gs.Tensor | None) -> Array | None:
-        """A constant's values, also where nodes compute it."""
+        """Return the values of a constant or a constant-foldable tensor, or None."""
         if tensor is None or isinstance(tensor, gs.Constant) or not self.is_static(tensor):
             return values_of(tensor)
         return self._folded.get(tensor.name)
 
     def operators_behind(self, tensor: gs.Tensor) -> set[str]:
-        """The operators that compute a static tensor."""
+        """List the operators that compute a static tensor."""
         seen: dict[int, str] = {}
         stack = [tensor]
         while stack:
@@ -89,7 +92,7 @@ class Survey:
         return set(seen.values())
 
     def shape(self, tensor: gs.Tensor) -> Shape | None:
-        """With a batch of one and a usual size where the inputs leave them free."""
+        """Infer a tensor's shape, using guessed sizes for dynamic input dimensions."""
         while (maker := producer(tensor)) is not None and maker.op in (QUANTIZE, DEQUANTIZE, "Cast", "Clip"):
             tensor = maker.inputs[0]
         if isinstance(tensor, gs.Constant):
@@ -98,7 +101,7 @@ class Survey:
         return known.shape if known else None
 
     def scale_axes(self, node: gs.Node) -> tuple[int, ...]:
-        """The axis that the target reads per-channel scales along; two where its releases disagree."""
+        """Return the target's axis for per-channel scales, or two if its releases disagree."""
         if "axis" in node.attrs:
             return (int(node.attrs["axis"]),)
         return self.limits.default_axes if self.graph.opset >= 13 else (0,)

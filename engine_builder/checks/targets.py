@@ -1,4 +1,7 @@
-"""The TensorRT releases that a model can be checked for. Free of heavy imports, so that `--help` is quick."""
+"""The TensorRT releases that a model can be checked for, with their limits and supported operators.
+
+Has no heavy imports, so that `--help` stays fast.
+"""
 
 import re
 from dataclasses import dataclass
@@ -10,6 +13,7 @@ Version = tuple[int, int]
 
 _READ = "The rules for this release are read from its parser's source, and have not been run."
 _INFERRED = "This release's parser was not read: the rules are inferred from 10.1 and from TensorRT-RTX."
+# The operators that each release added.
 _ADDED = {
     (7, 1): """
         Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Cast Ceil
@@ -58,6 +62,8 @@ class Target(Choice):
 
 @dataclass(frozen=True)
 class TargetLimits:
+    """What a target supports, and the evidence for it."""
+
     title: str
     # The oldest release that the target covers. RTX calls itself 1.7, and has the parser of 11.
     tensorrt: Version
@@ -68,7 +74,7 @@ class TargetLimits:
     default_axes: tuple[int, ...] = (0,)
     # Types come from the graph alone, so FP16 and FP32 cannot meet in one layer.
     strongly_typed: bool = False
-    # The target has RTX's gaps, as measured or as part of the portable form.
+    # RTX's restrictions apply: the target is RTX, or the portable form that includes it.
     rtx_gaps: bool = False
 
 
@@ -121,7 +127,7 @@ _SPELLINGS = (
 
 
 def parse_target(text: str) -> Target:
-    """A target by its name, or by a release that it covers: `JetPack 6.1`, `tensorrt-10.3`."""
+    """Parse a target name, or a release that a target covers: `JetPack 6.1`, `tensorrt-10.3`."""
     name = re.sub(r"[\s_-]", "", text.lower()).removesuffix(".x")
     name = re.sub(r"^jp", "jetpack", name.replace("tensorrt", "trt"))
     for pattern, target in _SPELLINGS:

@@ -1,4 +1,4 @@
-"""Checks on the types of tensors, and on where the integer ones appear."""
+"""Checks on tensor types, and on where integer tensors appear."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ _ONE_FLOAT_TYPE = (*WEIGHTED, "Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "
 
 
 def check_codes(survey: Survey) -> Iterator[Hit]:
-    """The type that each Q and DQ uses, and the way its codes take."""
+    """Check the quantized type of each Q and DQ, and where its integers come from."""
     for node in survey.qdq:
         kind = survey.code_type(node)
         if kind == "uint8":
@@ -55,7 +55,7 @@ def _check_int8_source(survey: Survey, node: gs.Node) -> Iterator[Hit]:
 
 
 def check_integer_tensors(survey: Survey) -> Iterator[Hit]:
-    """uint8 tensors and int8 constants outside the places that TensorRT allows."""
+    """Report uint8 tensors and int8 constants in places that TensorRT does not allow."""
     outputs = {tensor.name for tensor in survey.graph.outputs}
     for tensor in survey.graph.inputs:
         if survey.stored_type(tensor) == "uint8":
@@ -78,6 +78,7 @@ def _is_zero_point(tensor: gs.Tensor) -> bool:
 
 
 def check_absent_types(survey: Survey) -> Iterator[Hit]:
+    """Report tensor types that TensorRT does not support."""
     for tensor in survey.graph.inputs:
         if (kind := type_name(tensor.dtype)) in ABSENT_TYPES:
             yield Hit(rules.TENSOR_TYPE, Severity.BLOCKED, None, f"the input '{tensor.name}' is {kind}")
@@ -91,7 +92,7 @@ def check_absent_types(survey: Survey) -> Iterator[Hit]:
 
 
 def check_float_types(survey: Survey) -> Iterator[Hit]:
-    """Types as TensorRT derives them: a DQ gives the type of its scale, at any opset."""
+    """Report operators that mix FP16 and FP32. In TensorRT a DQ always has the type of its scale."""
     if not survey.limits.strongly_typed:
         return
     derived: dict[str, str | None] = {}

@@ -1,1 +1,1 @@
-"""`quantrt ci`: the engine-build job, apart from any one CI system."""
+"""`quantrt ci`: the engine-build job, independent of any CI system."""

@@ -1,4 +1,4 @@
-"""Findings to verdicts: the gate, the engine, its outputs and its latency."""
+"""The job's checks of accuracy, the engine, its outputs and its latency."""
 
 from pathlib import Path
 
@@ -14,6 +14,7 @@ _RUNS, _WARM_UP = 100, 10
 
 
 def judge_gate(accuracy: Accuracy, allow_unverified: bool) -> Check:
+    """Turn the accuracy verdict into a check. Unverified fails unless `allow_unverified`."""
     if accuracy.verdict == "unverified":
         advice = "Build it with --calib and either a spec or --min-sqnr"
         return _unverified("gate", f"Unverified. {accuracy.reason}", advice, allow_unverified)
@@ -21,7 +22,7 @@ def judge_gate(accuracy: Accuracy, allow_unverified: bool) -> Check:
 
 
 def judge_engine(record: EngineRecord, manifest: Manifest) -> Check:
-    """A build alone proves little: TensorRT also builds a graph that it then runs in float."""
+    """Fail an INT8 bundle whose engine has no INT8 kernels: TensorRT falls back to float silently."""
     wants_int8 = record.precision == Precision.INT8 and manifest.coverage.int8_layers > 0
     if wants_int8 and record.kernels and not record.int8_kernels:
         problem = "The bundle has INT8 layers, and the engine has none. Build it with --precision fp16."
@@ -30,7 +31,7 @@ def judge_engine(record: EngineRecord, manifest: Manifest) -> Check:
 
 
 def judge_outputs(record: EngineRecord, allow_unverified: bool) -> Check:
-    """An engine that misses its limit never gets here: its build fails."""
+    """Report the engine's comparison with ONNX Runtime. A mismatch has already failed the build."""
     if (found := record.comparison) is None:
         problem = "Unverified. ONNX Runtime cannot run this graph, so the engine was not compared with it."
         return _unverified("outputs", problem, "Check the engine yourself", allow_unverified)
@@ -39,7 +40,7 @@ def judge_outputs(record: EngineRecord, allow_unverified: bool) -> Check:
 
 
 def judge_latency(bundle: Bundle, engine_dir: Path, options: JobOptions) -> Check:
-    """Never cached: it is the machine of today that must meet the budget."""
+    """Measure p95 latency against the budget. Never cached, since it depends on the current machine."""
     from quantrt.cli.bench.measure import measure, synthetic_jpeg
     from quantrt.runtime.image_backend import open_on_gpu
     from quantrt.runtime.model import Model

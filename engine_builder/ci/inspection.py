@@ -1,4 +1,4 @@
-"""The job's `inspect` check. The bundle is judged, as repairing the source is what a build is for."""
+"""The job's `inspect` check."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +13,7 @@ from quantrt.errors import InputError
 
 
 def inspect_bundle(bundle: Path, options: JobOptions) -> Check:
+    """Inspect the bundle. The source's problems are listed but do not fail: the build repairs them."""
     with working("Inspecting"):
         report = inspect_model(bundle, options.target)
         lines = [f"The bundle is '{report.verdict}' for {LIMITS[options.target].title}.", *_findings(report)]
@@ -30,7 +31,7 @@ def _findings(report: Report) -> Iterator[str]:
 def _source(options: JobOptions) -> str:
     try:
         report = inspect_model(options.source, options.target, preview=False)
-    except InputError as error:  # The build has repaired it, so this must not cost the bundle.
+    except InputError as error:  # The build has repaired the source, so this must not fail the job.
         return f"Its source cannot be inspected. {error}"
     codes = ", ".join(dict.fromkeys(finding.code for finding in report.findings))
     return f"Its source is '{report.verdict}'{f' ({codes})' if codes else ''}."

@@ -1,4 +1,4 @@
-"""What decides a job's bundle, as one digest. Content counts; places and file times do not."""
+"""The cache key of a job's bundle. It depends on file contents, not on locations or timestamps."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ from quantrt.files import sha256_of
 from quantrt.spec.file import given_spec
 
 _PATHS = ("model", "out", "calib", "cache", "config")
-# How protobuf spells the key that names the file of an external tensor.
+# The protobuf encoding of the key that names the file of an external tensor.
 _LOCATION_KEY = b"\x0a\x08location"
 _OWN_SUFFIXES = (".py", ".toml", ".txt", ".css")
 # They decide how an image is read and what the graph computes. Their distributions go by several names.
@@ -28,6 +28,7 @@ _LIBRARIES = ("numpy", "onnx", "opencv", "pillow", "polygraphy", "simplejpeg")
 
 
 def bundle_key(options: JobOptions) -> str:
+    """Hash everything that affects the bundle: its inputs, the target and the installed software."""
     if options.source.is_dir():
         inputs: object = bundle_digests(Bundle.open(options.source).path)
     else:
@@ -37,7 +38,7 @@ def bundle_key(options: JobOptions) -> str:
 
 
 def bundle_digests(bundle: Path) -> dict[str, str]:
-    """Of each file but the engines."""
+    """Hash each file of a bundle except its engines."""
     files = [file for file in sorted(bundle.rglob("*")) if file.is_file()]
     return _digests((file for file in files if not file.is_relative_to(bundle / ENGINES)), bundle)
 
@@ -55,7 +56,7 @@ def _build_inputs(build: BuildOptions) -> dict[str, object]:
 
 
 def _model(path: Path) -> list[str]:
-    """The file, and its weights if they lie in other files. The reports carry its name."""
+    """Hash the model and its external data. The file name is included because reports show it."""
     digests = [path.resolve().name, _content(path)]
     if _may_have_external_data(path):
         # Importing onnx can take a second, which a cache hit cannot spare.
@@ -72,12 +73,15 @@ def _may_have_external_data(path: Path) -> bool:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             return content.find(_LOCATION_KEY) >= 0
-    except (OSError, ValueError):  # Missing or empty: reading it as a model gives the right words.
+    except (OSError, ValueError):  # Missing or empty: reading it as a model gives the right error.
         return True
 
 
 def _data(path: Path) -> list[tuple[str, str]]:
-    """In order, which decides the samples that are held out. In a folder, names tell masks from images."""
+    """Hash the data files in order, which decides the held-out split.
+
+    Names inside a folder are included, since they distinguish masks from images.
+    """
     in_folder = path.is_dir()
     return [
         (file.relative_to(path).as_posix() if in_folder else file.suffix, _content(file))
@@ -87,7 +91,7 @@ def _data(path: Path) -> list[tuple[str, str]]:
 
 def _content(file: Path) -> str:
     if os.path.exists(file) and not os.path.isfile(file):  # noqa: PTH110, PTH113
-        raise InputError(f"'{file}' is not a plain file, so a change in it would go unseen. Pass a file.")
+        raise InputError(f"'{file}' is not a regular file, so changes cannot be detected. Pass a file.")
     try:
         return sha256_of(file)
     except OSError:
@@ -95,7 +99,7 @@ def _content(file: Path) -> str:
 
 
 def _software() -> list[object]:
-    """quantrt's own files, as two commits can share a version number."""
+    """Hash quantrt's own files, since two commits can share a version, and list library versions."""
     packages = [Path(package.__file__ or "").parent for package in (quantrt, engine_builder)]
     own = [
         _digests((file for file in sorted(folder.rglob("*")) if file.suffix in _OWN_SUFFIXES), folder)

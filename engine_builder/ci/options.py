@@ -26,10 +26,10 @@ class JobOptions:
         return self.build.model
 
     def check(self) -> None:
-        """Refuse flags that cannot work together, before any time goes into a build."""
+        """Reject incompatible flags before the build starts."""
         if self.source.is_dir() and self.build != BuildOptions(model=self.source, out=self.build.out):
             raise InputError(
-                f"'{self.source}' is a folder, so it is taken as a finished bundle, and flags that steer "
+                f"'{self.source}' is a folder, so it is taken as a finished bundle, and flags that control "
                 "a build would do nothing. Leave them out, or pass the ONNX file."
             )
         if self.max_latency_ms is None:

@@ -1,4 +1,7 @@
-"""The folder that a job leaves. It is replaced whole, so all in it comes from one run."""
+"""Write a job's output folder, and format its result as text, Markdown and JUnit XML.
+
+The folder is replaced as a whole, so everything in it comes from one run.
+"""
 
 import shutil
 import textwrap
@@ -22,6 +25,7 @@ _JUNIT_COUNTS = {"failures": "fail", "errors": "error", "skipped": "skipped"}
 
 
 def check_places(options: JobOptions) -> None:
+    """Raise if `--out` contains an input, or an output folder is inside the source bundle."""
     build = options.build
     given = [path for path in (build.model, build.calib, build.config, build.cache) if path]
     try:
@@ -39,7 +43,7 @@ def check_places(options: JobOptions) -> None:
 
 
 def refuse_to_replace(out: Path) -> None:
-    """Only nothing, an empty folder or an earlier job's folder may be replaced."""
+    """Raise unless `out` is missing, empty or the output of an earlier job."""
     if not out.exists():
         return
     with suppress(OSError, ValueError):
@@ -81,7 +85,7 @@ def as_markdown(result: JobResult, bundle: Bundle | None) -> str:
 
 
 def as_junit(result: JobResult) -> bytes:
-    """GitLab tells cases apart by class and name, and shows an element's text but not its message."""
+    """Format JUnit XML. GitLab identifies cases by class and name, and shows text but not `message`."""
     statuses: list[str] = [check.status for check in result.checks]
     counts = {name: str(statuses.count(status)) for name, status in _JUNIT_COUNTS.items()}
     root = ElementTree.Element("testsuites")

@@ -1,4 +1,4 @@
-"""What a job found. `result.json` is this."""
+"""The result of a job, as written to `result.json`."""
 
 from typing import Annotated, Literal
 
@@ -12,7 +12,7 @@ CHECKS = ("build", "inspect", "gate", "engine", "outputs", "latency")
 
 
 def _plain(text: str) -> str:
-    """XML has no way to hold a control character, nor these two."""
+    """Escape control characters, U+FFFE and U+FFFF, which XML cannot contain."""
     return printable(text).replace("\ufffe", r"\ufffe").replace("\uffff", r"\uffff")
 
 
@@ -43,7 +43,7 @@ class JobResult(BaseModel):
 
     @classmethod
     def of(cls, source: str, checks: list[Check], cache_hit: bool, error_status: int | None) -> "JobResult":
-        """Checks that were not reached are listed as skipped."""
+        """Build a result. Checks that were not reached are listed as skipped."""
         found = {check.name: check for check in checks}
         failed = any(check.status == "fail" for check in checks)
         unreached = "Not run, as another check did not pass."

@@ -1,4 +1,4 @@
-"""One job, from its flags to its folder of results."""
+"""Run a job: detect what the runner supports, build or reuse the bundle, and check it."""
 
 import sys
 from contextlib import redirect_stdout
@@ -27,6 +27,8 @@ _NO_RTX = "This runner has no GPU and no TensorRT-RTX. On x86-64 Linux, install 
 
 @dataclass(frozen=True)
 class CiRunner:
+    """What this machine can do: build engines, run them, or neither."""
+
     builder: Builder | None
     runs_engines: bool
 
@@ -37,7 +39,7 @@ class CiRunner:
 
 @dataclass
 class _Progress:
-    """What is known so far, so that an error still leaves a report."""
+    """The results so far, so that an error still produces a report."""
 
     step: str = "build"
     checks: list[Check] = field(default_factory=list)
@@ -47,6 +49,7 @@ class _Progress:
 
 
 def run_job(options: JobOptions) -> JobResult:
+    """Run every check and write the output folder, even if a step fails."""
     check_places(options)
     progress, error_status = _Progress(), None
     # graphsurgeon prints its warnings, which would spoil the JSON.
@@ -67,7 +70,7 @@ def _run(options: JobOptions, progress: _Progress) -> None:
     options.check()
     folder = options.cache_dir / bundle_key(options)
     progress.step = "engine"
-    runner = find_runner(options)  # A broken TensorRT should not wait for the calibration.
+    runner = find_runner(options)  # Report a broken TensorRT before the slow calibration.
     progress.step = "build"
     found = find_entry(folder)
     entry = found or make_entry(folder, options)
@@ -108,7 +111,11 @@ def _check_engine(entry: Entry, runner: CiRunner, options: JobOptions, progress:
 
 
 def find_runner(options: JobOptions) -> CiRunner:
-    """Unlike `quantrt build`, nothing takes a broken TensorRT's place: that job would pass unseen."""
+    """Detect the engine builder and GPU.
+
+    Unlike `quantrt build`, this has no fallback for a broken TensorRT, which would let the job pass
+    unnoticed.
+    """
     choice = options.engine
     if choice in (EngineChoice.NONE, EngineChoice.RTX):
         return CiRunner(choose_builder(choice), runs_engines=False)
@@ -118,7 +125,7 @@ def find_runner(options: JobOptions) -> CiRunner:
         return CiRunner(find_runtime()[0], runs_engines=True)
     if options.max_latency_ms is not None:
         raise MachineError(
-            "A latency budget is held on the GPU, and no NVIDIA GPU was found. "
+            "A latency budget needs a GPU, and no NVIDIA GPU was found. "
             "Run this job on the Jetson or GPU runner, or leave out --max-latency-ms."
         )
     return CiRunner(choose_builder(EngineChoice.RTX) if is_installed("rtx") else None, runs_engines=False)

@@ -1,6 +1,6 @@
-"""The job's cache: a folder for each key, with the bundle, its inspection and its engines.
+"""The job's cache: one folder per key, with the bundle, its inspection and its engines.
 
-It holds findings and never a job's verdict, which is worked out again from them on every run.
+It stores findings, never the job's verdict, which is recomputed on every run.
 """
 
 import os
@@ -39,20 +39,22 @@ class Entry:
 
 
 def find_entry(folder: Path) -> Entry | None:
+    """Open a cache entry. Returns None if it is missing or damaged."""
     if not folder.exists():
         return None
     with suppress(OSError, ValueError, InputError):
         record = _Record.model_validate_json((folder / _RECORD).read_bytes())
         if record.files == bundle_digests(folder / BUNDLE):
             with suppress(OSError):
-                os.utime(folder)  # The entry that was used longest ago is the first to go.
+                os.utime(folder)  # For least-recently-used eviction.
             return Entry(folder, Bundle.open(folder / BUNDLE), record.inspection)
     warn(f"The cache entry '{folder}' is damaged, so the bundle is built again.")
     return None
 
 
 def make_entry(folder: Path, options: JobOptions) -> Entry:
-    # A cache hit does without these imports.
+    """Build or copy the bundle into a new cache entry, and evict the oldest entries."""
+    # Imported here to keep a cache hit fast.
     from engine_builder.ci.inspection import inspect_bundle
     from engine_builder.pipeline.build import build_bundle
 
@@ -75,7 +77,7 @@ def make_entry(folder: Path, options: JobOptions) -> Entry:
 
 
 def copy_bundle(bundle: Path, to: Path) -> None:
-    """Without engines, which the job builds and checks itself, and writable even if the original is not."""
+    """Make a writable copy of a bundle without its engines, which the job builds itself."""
     for file in bundle.rglob("*"):
         if file.is_file() and not file.is_relative_to(bundle / ENGINES):
             copy = to / file.relative_to(bundle)

@@ -15,41 +15,40 @@ def build(
     model: Annotated[Path, Argument(help="An ONNX file, float or quantized in any dialect.")],
     out: Annotated[Path, Option(help="The bundle folder to write.")],
     calib: Annotated[
-        Path | None, Option(help="Typical inputs: a folder of images, a list file, a video, .npz or .npy.")
+        Path | None, Option(help="Calibration data: a folder of images, a list file, a video, .npz or .npy.")
     ] = None,
     cache: Annotated[
-        Path | None, Option(help="Take the ranges from TensorRT's or ONNX Runtime's calibration cache.")
+        Path | None, Option(help="TensorRT or ONNX Runtime calibration cache to import ranges from.")
     ] = None,
     full_cache: Annotated[
-        bool, Option("--full-cache", help="Measure every activation, for DLA and implicit quantization.")
+        bool, Option("--full-cache", help="Calibrate every activation, for DLA and implicit quantization.")
     ] = False,
     target: Annotated[
-        list[str] | None, Option(help="Add files that a board's own trtexec builds from, as in jetpack4.4.")
+        list[str] | None,
+        Option(help="Also write files for building with a board's trtexec, e.g. jetpack4.4."),
     ] = None,
-    preset: Annotated[
-        str | None, Option(help="The model's family, such as yolov8: see docs/specs.md.")
-    ] = None,
-    config: Annotated[Path | None, Option(help="A spec in TOML: pre-processing, decoder and labels.")] = None,
-    precision: Annotated[Precision, Option(help="The precision of the engine.")] = Precision.INT8,
-    engine: Annotated[EngineChoice, Option(help="The TensorRT that builds the engine.")] = EngineChoice.AUTO,
-    method: Annotated[Method, Option(help="How ranges are chosen from the data.")] = Method.AUTO,
-    effort: Annotated[Effort, Option(help="How hard to search for an accurate result.")] = Effort.DEFAULT,
+    preset: Annotated[str | None, Option(help="Model family, e.g. yolov8. See docs/specs.md.")] = None,
+    config: Annotated[Path | None, Option(help="TOML spec file: pre-processing, decoder and labels.")] = None,
+    precision: Annotated[Precision, Option(help="Engine precision.")] = Precision.INT8,
+    engine: Annotated[EngineChoice, Option(help="Which TensorRT builds the engine.")] = EngineChoice.AUTO,
+    method: Annotated[Method, Option(help="Calibration method.")] = Method.AUTO,
+    effort: Annotated[Effort, Option(help="Trade build time for accuracy.")] = Effort.DEFAULT,
     recovery: Annotated[
-        Switch, Option(help="Equalize, correct biases and return layers to float.")
+        Switch, Option(help="Accuracy recovery: channel equalization, bias correction, float fallback.")
     ] = Switch.ON,
     keep_float: Annotated[
-        list[str] | None, Option(metavar="PATTERN", help="Layers to leave in float; * and ? are wildcards.")
+        list[str] | None, Option(metavar="PATTERN", help="Layers to keep in float; * and ? are wildcards.")
     ] = None,
     gate: Annotated[
-        Switch, Option(help="Compare the result with the source on held-out samples.")
+        Switch, Option(help="Accuracy gate: compare with the source model on held-out samples.")
     ] = Switch.ON,
     threshold: ThresholdFlag = None,
     min_sqnr: MinSqnrFlag = None,
-    max_samples: Annotated[int, Option(min=1, help="More samples than this are thinned evenly.")] = 1024,
+    max_samples: Annotated[int, Option(min=1, help="Subsample the data evenly to this many.")] = 1024,
     keep_placement: Annotated[
         bool, Option("--keep-placement", help="Keep the source's Q/DQ pairs where they are, and add none.")
     ] = False,
-    probe: Annotated[bool, Option(help="Store two samples in the bundle, to check engines with.")] = True,
+    probe: Annotated[bool, Option(help="Store two samples in the bundle, for verifying engines.")] = True,
     as_json: JsonFlag = False,
     markdown: MarkdownFlag = None,
 ) -> None:

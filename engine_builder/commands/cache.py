@@ -17,7 +17,7 @@ cache = Typer(
     help="Read, compare and convert calibration caches.", no_args_is_help=True, rich_markup_mode=None
 )
 
-CacheArgument = Annotated[Path, Argument(help="TensorRT's or ONNX Runtime's cache, or a bundle.")]
+CacheArgument = Annotated[Path, Argument(help="A TensorRT or ONNX Runtime cache, or a bundle.")]
 _ALGORITHMS = {Calibrator.ENTROPY: "EntropyCalibration2", Calibrator.MINMAX: "MinMaxCalibration"}
 
 
@@ -28,7 +28,7 @@ class CacheFormat(Choice):
 
 @cache.command()
 def show(file: CacheArgument, as_json: JsonFlag = False) -> None:
-    """List each tensor's scale, and the range that it stands for."""
+    """List each tensor's scale and range."""
     table = _read(file)
     if as_json:
         tensors = {name: {"scale": scale, "range": 127 * scale} for name, scale in table.scales.items()}
@@ -44,7 +44,7 @@ def show(file: CacheArgument, as_json: JsonFlag = False) -> None:
 
 @cache.command()
 def diff(first: CacheArgument, second: CacheArgument, as_json: JsonFlag = False) -> None:
-    """List the tensors whose scales differ, the largest change first, and those that only one cache has."""
+    """List the scales that differ, largest change first, and the tensors found in only one cache."""
     old, new = _read(first).scales, _read(second).scales
     ratios = {name: new[name] / old[name] for name in old if name in new and new[name] != old[name]}
     changed = sorted(ratios, key=lambda name: min(ratios[name], 1 / ratios[name]))
@@ -71,15 +71,15 @@ def diff(first: CacheArgument, second: CacheArgument, as_json: JsonFlag = False)
 def convert(
     file: CacheArgument,
     out: Annotated[Path, Option(help="The cache to write.")],
-    to: Annotated[CacheFormat, Option(help="Its format.")] = CacheFormat.TENSORRT,
+    to: Annotated[CacheFormat, Option(help="Output format.")] = CacheFormat.TENSORRT,
     tensorrt: Annotated[
-        str | None, Option(metavar="VERSION", help="The TensorRT that will read it, as in 8.5.2.")
+        str | None, Option(metavar="VERSION", help="TensorRT version that will read the cache, e.g. 8.5.2.")
     ] = None,
     calibrator: Annotated[
-        Calibrator, Option(help="The calibrator that will read it. trtexec and DLA use entropy.")
+        Calibrator, Option(help="Calibrator that will read the cache. trtexec and DLA use entropy.")
     ] = Calibrator.ENTROPY,
 ) -> None:
-    """Write the same scales in another format, or under the header of another TensorRT."""
+    """Convert a cache to another format or TensorRT version."""
     from engine_builder.quantize.caches.formats import format_onnxruntime, format_tensorrt, header_for
     from quantrt.files import write_whole
 

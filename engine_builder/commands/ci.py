@@ -17,26 +17,34 @@ class LatencyStage(Choice):
 
 
 def _flag(name: str, text: str, **checks: Any) -> Any:
-    """Each is also a variable, so that a CI template never has to put a user's text into a command."""
+    """Define a flag with an environment variable, so that CI templates keep user text out of commands."""
     return Option(f"--{name}", help=text, envvar=f"QUANTRT_CI_{name.upper().replace('-', '_')}", **checks)
 
 
 def ci(
     model: Annotated[Path, Argument(help="An ONNX file, or a finished bundle.", envvar="QUANTRT_CI_MODEL")],
     out: Annotated[Path, _flag("out", "The folder for the bundle and the reports.")] = Path("quantrt-ci"),
-    calib: Annotated[Path | None, _flag("calib", "Typical inputs, as for build.")] = None,
-    preset: Annotated[str | None, _flag("preset", "The model's family, such as yolov8.")] = None,
-    config: Annotated[Path | None, _flag("config", "A spec in TOML.")] = None,
-    cache: Annotated[Path | None, _flag("cache", "A calibration cache to take the ranges from.")] = None,
-    precision: Annotated[Precision, _flag("precision", "As for build.")] = Precision.INT8,
-    method: Annotated[Method, _flag("method", "As for build.")] = Method.AUTO,
-    effort: Annotated[Effort, _flag("effort", "As for build.")] = Effort.DEFAULT,
-    keep_float: Annotated[list[str] | None, _flag("keep-float", "As for build.", metavar="PATTERN")] = None,
-    threshold: Annotated[list[str] | None, _flag("threshold", "As for build.", metavar="NAME=VALUE")] = None,
-    min_sqnr: Annotated[float | None, _flag("min-sqnr", "As for build.", metavar="DB")] = None,
+    calib: Annotated[Path | None, _flag("calib", "Calibration data, as in quantrt build.")] = None,
+    preset: Annotated[str | None, _flag("preset", "Model family, e.g. yolov8.")] = None,
+    config: Annotated[Path | None, _flag("config", "TOML spec file.")] = None,
+    cache: Annotated[Path | None, _flag("cache", "Calibration cache to import ranges from.")] = None,
+    precision: Annotated[Precision, _flag("precision", "Engine precision.")] = Precision.INT8,
+    method: Annotated[Method, _flag("method", "Calibration method.")] = Method.AUTO,
+    effort: Annotated[Effort, _flag("effort", "Trade build time for accuracy.")] = Effort.DEFAULT,
+    keep_float: Annotated[
+        list[str] | None,
+        _flag("keep-float", "Layers to keep in float; * and ? are wildcards.", metavar="PATTERN"),
+    ] = None,
+    threshold: Annotated[
+        list[str] | None,
+        _flag("threshold", "Override a threshold of the accuracy gate.", metavar="NAME=VALUE"),
+    ] = None,
+    min_sqnr: Annotated[
+        float | None, _flag("min-sqnr", "Fail if the output SQNR is below this.", metavar="DB")
+    ] = None,
     no_probe: Annotated[bool, _flag("no-probe", "Keep your data out of the bundle.")] = False,
     target: Annotated[
-        str, _flag("target", "The TensorRT to inspect the bundle for.")
+        str, _flag("target", "TensorRT or JetPack release to check the bundle for.")
     ] = Target.PORTABLE.value,
     engine: Annotated[
         EngineChoice, _flag("engine", "auto: TensorRT on a GPU, else TensorRT-RTX if it is installed.")
@@ -44,12 +52,14 @@ def ci(
     allow_unverified: Annotated[
         bool, _flag("allow-unverified", "Pass a model whose accuracy could not be measured.")
     ] = False,
-    max_latency_ms: Annotated[float | None, _flag("max-latency-ms", "On a GPU, the budget at p95.")] = None,
+    max_latency_ms: Annotated[
+        float | None, _flag("max-latency-ms", "Maximum p95 latency. Needs a GPU.")
+    ] = None,
     latency_stage: Annotated[
-        LatencyStage, _flag("latency-stage", "The stage of bench that the budget is for.")
+        LatencyStage, _flag("latency-stage", "Stage of quantrt bench that --max-latency-ms applies to.")
     ] = LatencyStage.INFERENCE,
     cache_dir: Annotated[
-        Path | None, _flag("cache-dir", "Where results are kept. [default: the user's cache folder]")
+        Path | None, _flag("cache-dir", "Folder for cached builds (default: the user's cache folder).")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:

@@ -24,14 +24,16 @@ def evaluate(
     data: Annotated[Path, Option(help="A folder of images, a list file, a video, .npz or .npy.")],
     labels: Annotated[
         Path | None,
-        Option(help="COCO JSON, or a folder of YOLO labels or mask PNGs. [default: found near the data]"),
+        Option(help="COCO JSON, or a folder of YOLO labels or mask PNGs (default: found near the data)."),
     ] = None,
     source: Annotated[
-        Path | None, Option(help="The model to compare with. [default: the one it was built from]")
+        Path | None, Option(help="ONNX model to compare with (default: the bundle's source).")
     ] = None,
     threshold: ThresholdFlag = None,
     min_sqnr: MinSqnrFlag = None,
-    max_samples: Annotated[int | None, Option(min=1, help="Thin the data evenly. [default: all]")] = None,
+    max_samples: Annotated[
+        int | None, Option(min=1, help="Subsample the data evenly to this many (default: all).")
+    ] = None,
     backend: BackendFlag = BackendChoice.AUTO,
     threads: ThreadsFlag = None,
     engine_dir: EngineDirFlag = None,

@@ -1,4 +1,4 @@
-"""`.npz` and `.npy` files as sources of samples, streamed so that their size does not matter."""
+"""Read samples from `.npz` and `.npy` files without loading them whole."""
 
 import math
 import zipfile
@@ -39,7 +39,7 @@ class _Stored:
     dtype: np.dtype[Any]
 
     def read(self, first: int, count: int) -> Array:
-        """`count` values from position `first`, in C order."""
+        """Read `count` values from position `first`, in C order."""
         if self.fortran_order:
             first, count, wanted = 0, math.prod(self.shape), slice(first, first + count)
         self.file.seek(self.start + first * self.dtype.itemsize)
@@ -49,7 +49,7 @@ class _Stored:
 
 @dataclass(frozen=True)
 class _Column:
-    """How one stored array is cut into samples of `shape`."""
+    """How one stored array is split into samples of `shape`."""
 
     key: str
     shape: Shape
@@ -57,7 +57,7 @@ class _Column:
 
 
 class ArrayFile:
-    """Arrays keyed by input name, with samples stacked on the batch axis or on one more in front."""
+    """Arrays keyed by input name, with samples stacked on the batch axis or on an extra leading axis."""
 
     def __init__(self, path: Path, inputs: Sequence[TensorSpec], *, takes_pictures: bool) -> None:
         self.path, self._inputs = path, inputs
@@ -129,7 +129,7 @@ class ArrayFile:
 
     @contextmanager
     def _open(self) -> Iterator[dict[str, _Stored]]:
-        """One array for each input, in the inputs' order."""
+        """Open one array per model input, in input order."""
         try:
             with ExitStack() as stack:
                 file = stack.enter_context(self.path.open("rb"))
@@ -145,7 +145,7 @@ class ArrayFile:
             ) from error
 
     def _open_member(self, key: str, stack: ExitStack) -> IO[bytes]:
-        # A handle each: where members share one, early Python 3.12 and 3.13 seek from another's position.
+        # One handle per member: with a shared one, early Python 3.12 and 3.13 seek to the wrong position.
         archive = stack.enter_context(zipfile.ZipFile(self.path))
         return stack.enter_context(archive.open(f"{key}.npy"))
 

@@ -1,4 +1,4 @@
-"""Images and videos as sources of samples."""
+"""Read samples from images and videos, and filter out the masks stored among them."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -19,9 +19,11 @@ _MASK_MODES = ("P", "L", "1", "I", "I;16")
 
 
 class ImageFile:
+    """An image file, as a single sample."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        read_image(path)  # Now, so that the samples are known before they are split.
+        read_image(path)  # Fail early: the samples must be known before the held-out split.
 
     def __len__(self) -> int:
         return 1
@@ -31,6 +33,8 @@ class ImageFile:
 
 
 class VideoFile:
+    """A video file, with one sample per frame."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         # Counted by decoding: the count in a header is often wrong.
@@ -61,10 +65,12 @@ class VideoFile:
 
 
 def folders_of(file: Path, root: Path) -> set[str]:
+    """Return the lower-case names of the folders between `root` and `file`."""
     return {part.lower() for part in file.relative_to(root).parts[:-1]}
 
 
 def without_masks(files: list[Path], root: Path) -> list[Path]:
+    """Filter out segmentation masks and drawn results, by folder name, file name and PNG mode."""
     kept = [file for file in files if not file.name.endswith(".result.jpg")] or files
     kept = [file for file in kept if not folders_of(file, root) & _NON_IMAGE_FOLDERS] or kept
     flat = {file for file in kept if _is_single_channel_png(file)}
@@ -78,9 +84,10 @@ def without_masks(files: list[Path], root: Path) -> list[Path]:
 
 
 def describe_left_out(left_out: set[Path]) -> str:
+    """Format a warning about the files that were filtered out."""
     places = sorted({str(file.parent) for file in left_out})
     return (
-        f"Took {count(len(left_out), 'file')} for masks or drawings and not for images, "
+        f"Ignored {count(len(left_out), 'file')} as masks or drawn results, "
         f"in: {', '.join(places[:5])}{', ...' if len(places) > 5 else ''}."
     )
 
@@ -91,5 +98,5 @@ def _is_single_channel_png(path: Path) -> bool:
     try:
         with Image.open(path, formats=["PNG"]) as image:
             return image.mode in _MASK_MODES
-    except Exception:  # It is named as unreadable when it is opened as an image.
+    except Exception:  # The error is reported later, when the file is read as an image.
         return False

@@ -1,4 +1,4 @@
-"""Calibration data as people keep it, read one sample at a time."""
+"""Find calibration and evaluation data, and read it one sample at a time."""
 
 import hashlib
 import itertools
@@ -20,7 +20,7 @@ from quantrt.vision.preprocess import Framing
 
 MAX_SAMPLES = 1024
 
-# Tried, so that they are skipped by name and not in silence.
+# Opened anyway, so that the user gets a warning for each one.
 _UNSUPPORTED_IMAGE_SUFFIXES = {".heic", ".heif", ".avif", ".jxl"}
 _VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg"}
 _ARRAY_SUFFIXES = {".npz", ".npy"}
@@ -31,6 +31,8 @@ DataFile = ArrayFile | ImageFile | VideoFile
 
 @dataclass(frozen=True, eq=False)
 class Sample:
+    """One set of model inputs. `rgb` and `framing` are set if it came from an image."""
+
     name: str
     feeds: Tensors
     rgb: Array | None = None
@@ -39,7 +41,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Samples:
-    """Can be iterated many times, and holds no sample in memory."""
+    """A lazy sequence of samples. It can be iterated many times and keeps none in memory."""
 
     items: Sequence[tuple[DataFile, int]]
     pipeline: Pipeline | None
@@ -53,6 +55,7 @@ class Samples:
         return (sample.feeds for sample in self.in_full())
 
     def in_full(self) -> Iterator[Sample]:
+        """Yield each sample with its name, image and framing. Plain iteration yields only the inputs."""
         for file, group in itertools.groupby(self.items, key=lambda item: item[0]):
             indexes = [index for _, index in group]
             for index, content in zip(indexes, file.read(indexes), strict=True):
@@ -64,18 +67,18 @@ class Samples:
                     yield Sample(name, feeds, content, framing)
 
     def spread(self, count: int) -> "Samples":
-        """At most `count` of them, evenly spaced."""
+        """Select at most `count` evenly spaced samples."""
         return replace(self, items=[self.items[index] for index in _spread(len(self), count)])
 
     def split(self, count: int) -> tuple["Samples", "Samples"]:
-        """(the rest, `count` evenly spaced ones)."""
+        """Split into (the rest, `count` evenly spaced samples)."""
         taken = set(_spread(len(self), count))
         rest = [item for index, item in enumerate(self.items) if index not in taken]
         return replace(self, items=rest), self.spread(count)
 
     @property
     def key(self) -> str:
-        """Changes with the content of any sample, and with the pre-processing."""
+        """A cache key that changes with the content of any sample and with the pre-processing."""
         settings = self.pipeline.spec.preprocess.model_dump_json() if self.pipeline else ""
         listing = "".join(f"{self.digests[file.path]}:{index};" for file, index in self.items)
         return hashlib.sha256((settings + listing).encode()).hexdigest()
@@ -89,7 +92,7 @@ def _spread(total: int, count: int) -> list[int]:
 def open_samples(
     path: Path, inputs: Sequence[TensorSpec], pipeline: Pipeline | None, limit: int = MAX_SAMPLES
 ) -> Samples:
-    """A folder, list file, image, video, `.npz` or `.npy`. Over `limit` samples are thinned evenly."""
+    """Open a folder, list file, image, video, `.npz` or `.npy`, subsampled evenly to `limit`."""
     found = list_files(path)
     paths = without_masks(found, path) if path.is_dir() else found
     if left_out := set(found) - set(paths):
@@ -105,7 +108,7 @@ def open_samples(
     for file in track(paths, f"Reading {path}") if len(paths) > 1 else paths:
         try:
             opened = _open(file, inputs, pipeline)
-            files.setdefault(sha256_of(file), opened)  # A copy adds nothing, and would leak into the check.
+            files.setdefault(sha256_of(file), opened)  # Duplicates would leak into the held-out set.
         except InputError as error:
             if file.suffix.lower() in _ARRAY_SUFFIXES or len(paths) == 1:
                 raise
@@ -126,6 +129,7 @@ def _open(path: Path, inputs: Sequence[TensorSpec], pipeline: Pipeline | None) -
 
 
 def list_files(path: Path) -> list[Path]:
+    """List the data files in a folder or list file. Any other file is returned as is."""
     if not path.exists():
         raise InputError(f"The data '{path}' does not exist. Pass a folder of images, a video, .npz or .npy.")
     if path.is_dir():
@@ -155,7 +159,7 @@ def _walk(folder: Path) -> list[Path]:
 
 
 def _listed(path: Path) -> list[Path]:
-    """One path on each line: absolute, or relative to the list or to the working folder."""
+    """Read a list file: one path per line, absolute or relative to the list or the working folder."""
     files = []
     for line in read_text(path, "list of files").split("\n"):
         entry = line.strip().strip("\"'")

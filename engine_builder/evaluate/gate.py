@@ -1,4 +1,4 @@
-"""The accuracy gate: does a bundle do its task as the source model does?"""
+"""The accuracy gate: check that a bundle's results agree with its source model's."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -38,15 +38,13 @@ class Comparison:
 def gate_limits(
     task: str | None, overrides: Iterable[str] = (), min_sqnr_db: float | None = None
 ) -> dict[str, float]:
-    """The task's limits, changed by `--threshold NAME=VALUE` and `--min-sqnr`."""
+    """Return the task's thresholds, overridden by `--threshold NAME=VALUE` and `--min-sqnr`."""
     limits = dict(DEFAULT_LIMITS.get(task or "", {}))
     for text in overrides:
         name, _, value = (part.strip() for part in text.partition("="))
         if name not in limits:
-            known = (
-                f"This task has: {', '.join(limits)}." if limits else "Plain tensors have only --min-sqnr."
-            )
-            raise InputError(f"--threshold '{text}' names no measure. {known}")
+            known = f"This task has: {', '.join(limits)}." if limits else "For raw tensors, use --min-sqnr."
+            raise InputError(f"--threshold '{text}' is not a known measure. {known}")
         try:
             limits[name] = float(value)
         except ValueError:
@@ -61,6 +59,8 @@ def gate_limits(
 
 
 class Gate:
+    """Accumulates the agreement of two models, sample by sample. `worst` keeps the largest differences."""
+
     def __init__(self, pipeline: Pipeline | None, limits: Mapping[str, float]) -> None:
         self._pipeline, self._limits = pipeline if pipeline and pipeline.spec.decoder else None, limits
         self._samples, self._sqnr = 0, Sqnr()
@@ -75,6 +75,7 @@ class Gate:
         source: Callable[[Tensors], Tensors],
         bundle: Callable[[Tensors], Tensors],
     ) -> Accuracy:
+        """Run both models on every sample and return the verdict."""
         for sample in samples:
             self.add(sample, source(sample.feeds), bundle(sample.feeds))
         return self.verdict()
@@ -99,6 +100,7 @@ class Gate:
         self.worst = sorted([*self.worst, comparison], key=lambda each: -each.difference)[:_WORST_KEPT]
 
     def verdict(self) -> Accuracy:
+        """Apply the thresholds to the samples added so far: pass, fail or unverified."""
         doubt = self._agreement.too_little() if self._agreement else None
         decibels = self._sqnr.decibels()
         values = self._agreement.measures() if self._agreement and not doubt else {}
@@ -107,7 +109,7 @@ class Gate:
             measures.append(self._measure(SQNR, -IDENTICAL_DB if decibels is None else decibels))
         samples, failed = count(self._samples, "sample"), [m for m in measures if not m.passed]
         accuracy = Accuracy(samples=self._samples, measures=measures, class_agreement=self._by_label(doubt))
-        # A few samples can show that a model is broken, but not that it is sound.
+        # A few samples can show that a model is broken, but not that it is accurate.
         if failed:
             accuracy.verdict, accuracy.reason = (
                 "fail",
@@ -116,11 +118,11 @@ class Gate:
         elif not self._limits:
             accuracy.reason = NO_THRESHOLDS
         elif self._samples < MIN_SAMPLES:
-            accuracy.reason = f"The check needs {MIN_SAMPLES} samples of its own, and had {self._samples}."
+            accuracy.reason = f"The gate needs {MIN_SAMPLES} held-out samples, and had {self._samples}."
         elif doubt:
             accuracy.reason = f"{samples} prove nothing: {doubt}."
             accuracy.advice = [
-                "Check that the preset is this model's, then its pre-processing (channel order, mean, std, "
+                "Check that the preset matches the model, then the pre-processing (channel order, mean, std, "
                 "resize) and the images."
             ]
         else:
@@ -143,5 +145,6 @@ class Gate:
 
 
 def describe_failure(measure: Measure) -> str:
+    """Format a failed measure with its threshold."""
     limit = f"under {measure.minimum:g}" if measure.minimum is not None else f"over {measure.maximum:g}"
     return f"{measure.name} is {measure.value:.3g}, {limit}"

@@ -1,4 +1,4 @@
-"""What `quantrt eval` found: its JSON, and its text."""
+"""The result of `quantrt eval`, which is also its JSON output."""
 
 from pydantic import BaseModel
 
@@ -6,7 +6,7 @@ from quantrt.bundle.manifest import Accuracy
 
 
 class Estimate(BaseModel):
-    """In percent, with a 95% confidence interval if there were enough images."""
+    """A score in percent, with a 95% confidence interval if there were enough images."""
 
     value: float
     interval: tuple[float, float] | None = None
@@ -27,6 +27,8 @@ class Score(BaseModel):
 
 
 class LabelledScores(BaseModel):
+    """Scores against ground truth. `pictures` is the number of images scored."""
+
     format: str
     path: str
     pictures: int

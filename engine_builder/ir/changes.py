@@ -1,4 +1,4 @@
-"""The record of what a build changed, with the effect of each change measured on the outputs."""
+"""Record what a build changed, and measure the effect of each change on the outputs."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -14,7 +14,7 @@ Outputs = list[Tensors]
 
 
 class ChangeLog:
-    """With no `probes` it lists changes and measures nothing."""
+    """The changes made to a graph, each measured on the `probes` inputs if there are any."""
 
     def __init__(self, probes: Sequence[Tensors] = ()) -> None:
         self.probes = probes
@@ -22,7 +22,7 @@ class ChangeLog:
         self.latest: Outputs | None = None
 
     def run(self, graph: gs.Graph) -> Outputs | None:
-        """None where the graph does not run: many sources do not until they are repaired."""
+        """Run `graph` on the probes. Returns None if it fails, as many sources do until repaired."""
         try:
             return list(map(Runner(graph), self.probes)) if self.probes else None
         except RunError:
@@ -31,13 +31,13 @@ class ChangeLog:
     def step(
         self, name: str, description: str, kind: Literal["exact", "lossy"], nodes: list[str], graph: gs.Graph
     ) -> None:
-        """Record a rewrite of `graph`, if it touched any nodes. Later ones are measured against it."""
+        """Record a rewrite if it changed any nodes. `graph` becomes the baseline for later changes."""
         if nodes:
             before, self.latest = self.latest, self.run(graph)
             self._add(name, description, kind, nodes, before, self.latest)
 
     def step_if_outputs_change(self, name: str, description: str, nodes: list[str], graph: gs.Graph) -> None:
-        """A lossy step that is worth recording only if the outputs are seen to move."""
+        """Record a lossy rewrite, but only if it measurably changes the outputs."""
         self.step(name, description, "lossy", nodes, graph)
         if nodes and self.changes[-1].output_sqnr_db in (None, IDENTICAL_DB):
             self.changes.pop()
@@ -50,7 +50,7 @@ class ChangeLog:
         nodes: list[str],
         variant: Callable[[], gs.Graph] | None,
     ) -> None:
-        """Record a change whose effect is that of `variant`, a copy of the graph with only this change."""
+        """Record a change measured on `variant`, a copy with only this change. Keeps the baseline."""
         if nodes:
             self._add(
                 name,

@@ -1,4 +1,4 @@
-"""Small, linear-time edits to a graphsurgeon graph."""
+"""Linear-time queries and in-place edits on a graphsurgeon graph."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,16 +13,18 @@ STANDARD_DOMAINS = (None, "", "ai.onnx")
 
 
 def producer(tensor: gs.Tensor) -> gs.Node | None:
+    """Return the node that writes `tensor`, or None for an input or constant."""
     return tensor.inputs[0] if tensor.inputs else None
 
 
 def produced_by(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
+    """Return the producer of `tensor` if its operator is one of `ops`."""
     node = producer(tensor)
     return node if node is not None and node.op in ops else None
 
 
 def sole_consumer(graph: gs.Graph, tensor: gs.Tensor) -> gs.Node | None:
-    """The one node that reads `tensor`, if nothing else does and it is no graph output."""
+    """Return the only node that reads `tensor`, or None if there are others or it is a graph output."""
     return tensor.outputs[0] if len(tensor.outputs) == 1 and not is_output(graph, tensor) else None
 
 
@@ -31,15 +33,17 @@ def is_output(graph: gs.Graph, tensor: gs.Tensor) -> bool:
 
 
 def optional_input(node: gs.Node, index: int) -> gs.Tensor | None:
+    """Return input `index` of `node`, or None if it is omitted."""
     return node.inputs[index] if index < len(node.inputs) and node.inputs[index].name else None
 
 
 def values_of(tensor: gs.Tensor | None) -> Array | None:
+    """Return the values of a constant, or None for any other tensor."""
     return tensor.values if isinstance(tensor, gs.Constant) else None
 
 
 def all_nodes(graph: gs.Graph) -> Iterator[gs.Node]:
-    """Every node, those inside If and Loop included."""
+    """Yield every node, including those inside If and Loop."""
     for node in list(graph.nodes):
         for body in node.subgraphs():
             yield from all_nodes(body)
@@ -59,13 +63,13 @@ def replace_output(node: gs.Node, old: gs.Tensor, new: gs.Tensor) -> None:
 
 
 def detach(node: gs.Node) -> None:
-    """Cut a node loose; `tidy` then drops it."""
+    """Disconnect a node, so that `tidy` removes it."""
     node.inputs.clear()
     node.outputs.clear()
 
 
 def substitute(graph: gs.Graph, old: gs.Tensor, new: gs.Tensor) -> None:
-    """Let `new` stand for `old` everywhere. A graph output keeps its name, behind an Identity."""
+    """Replace all uses of `old` with `new`. A graph output keeps its name through an Identity."""
     redirect(old, new)
     if is_output(graph, old):
         old.inputs.clear()
@@ -80,7 +84,7 @@ def bypass(graph: gs.Graph, node: gs.Node) -> None:
 
 
 class Editor:
-    """Adds nodes and constants under names that the graph does not use yet."""
+    """Adds nodes and constants to a graph, with unique names."""
 
     def __init__(self, graph: gs.Graph) -> None:
         self.graph = graph
@@ -109,7 +113,7 @@ class Editor:
         return node
 
     def set_values(self, node: gs.Node, index: int, values: Array, role: str = "bias") -> None:
-        """Give one input of `node` new values, without touching other readers of the old ones."""
+        """Set the values of one input of `node`. Other consumers of the old constant are unaffected."""
         old = optional_input(node, index)
         if isinstance(old, gs.Constant) and len(old.outputs) == 1:
             old.values = np.asarray(values)
@@ -119,13 +123,14 @@ class Editor:
         node.inputs[index] = self.constant(old.name if old else f"{node.name}/{role}", values)
 
     def insert_after(self, node: gs.Node, op: str, name: str, *operands: gs.Tensor, **attrs: Any) -> gs.Node:
-        """Apply `op` to the node's result, which keeps its name and its readers."""
+        """Insert `op` after `node`. The output tensor keeps its name and its consumers."""
         result = node.outputs[0]
         node.outputs[0] = inner = self.variable(f"{name}/input")
         return self.add_node(op, name, [inner, *operands], [result], **attrs)
 
 
 def unique_name(name: str, taken: set[str]) -> str:
+    """Return `name`, with a numeric suffix if it is in `taken`. Adds the result to `taken`."""
     candidate, number = name, 1
     while candidate in taken:
         number += 1
@@ -135,7 +140,7 @@ def unique_name(name: str, taken: set[str]) -> str:
 
 
 def tidy(graph: gs.Graph) -> None:
-    """Drop what no output needs, and order the rest by the graph's structure alone.
+    """Remove dead nodes and sort the rest topologically, whatever their order was. Mutates `graph`.
 
     graphsurgeon's own sort is recursive, and overflows the stack on a long chain of new nodes.
     """
@@ -165,7 +170,7 @@ def tidy(graph: gs.Graph) -> None:
 
 
 def tensors_read(node: gs.Node) -> list[gs.Tensor]:
-    """The node's inputs, and whatever the nodes in its bodies read."""
+    """List the inputs of `node` and of all nodes in its subgraphs."""
     return [
         *node.inputs,
         *(t for body in node.subgraphs() for inner in all_nodes(body) for t in inner.inputs),

@@ -1,4 +1,4 @@
-"""A graph as an ONNX message or file, without holding its weights twice."""
+"""Serialize a graph to ONNX without keeping a second copy of its weights in memory."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ _MODEL_GRAPH_TAG, _GRAPH_INITIALIZER_TAG = b"\x3a", b"\x2a"
 
 
 def onnx_type(dtype: Any) -> int:
-    """graphsurgeon keeps the ONNX number for types that NumPy lacks."""
+    """Convert a dtype to its ONNX number. graphsurgeon already uses the number for types NumPy lacks."""
     return dtype if isinstance(dtype, int) else int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
@@ -33,7 +33,10 @@ def tensor_spec(tensor: gs.Tensor) -> TensorSpec:
 
 
 def skeleton(graph: gs.Graph, outputs: Sequence[str] = ()) -> tuple[onnx.ModelProto, Tensors]:
-    """The model with its large constants as extra inputs, and their values. `outputs` are added."""
+    """Export a model whose large constants are extra inputs, and return it with their values.
+
+    `outputs` names intermediate tensors to add as graph outputs.
+    """
     model, large = _bare_model(graph, outputs), {}
     for name, values in _constants(graph).items():
         if values.size > _LARGE_ELEMENTS and values.dtype.kind in "fiu":
@@ -47,10 +50,12 @@ def skeleton(graph: gs.Graph, outputs: Sequence[str] = ()) -> tuple[onnx.ModelPr
 
 
 def serialize(graph: gs.Graph, outputs: Sequence[str] = ()) -> bytes:
+    """Serialize the graph, adding the tensors named in `outputs` as graph outputs."""
     return b"".join(_chunks(graph, outputs))
 
 
 def graph_digest(graph: gs.Graph) -> str:
+    """Compute the SHA-256 of the serialized graph."""
     digest = hashlib.sha256()
     for chunk in _chunks(graph, ()):
         digest.update(chunk)
@@ -63,7 +68,7 @@ def write_model(graph: gs.Graph, path: Path) -> None:
 
 
 def _chunks(graph: gs.Graph, outputs: Sequence[str]) -> Iterator[bytes]:
-    """The model's bytes, one initializer at a time. Protobuf takes a message's fields in any order."""
+    """Yield the model's bytes, one initializer at a time. Protobuf accepts fields in any order."""
     model, constants = _bare_model(graph, outputs), _constants(graph)
     body = model.graph.SerializeToString()
     model.ClearField("graph")

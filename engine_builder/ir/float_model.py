@@ -1,4 +1,4 @@
-"""The one form that every dialect is lifted into: a float graph plus what the source knew of its ranges."""
+"""The form that every dialect is converted to: a float graph plus the source's quantization ranges."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ EVERYTHING: Interval = (-math.inf, math.inf)
 
 
 class Edge(NamedTuple):
-    """One input of one node. Ranges are keyed by it, since one tensor can have two."""
+    """One input of one node. Ranges are keyed by edge, since two consumers of a tensor can differ."""
 
     node: str
     slot: int
@@ -26,18 +26,18 @@ class Edge(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
-    """The values that the source let an activation take: `step` apart, from `low` to `high`."""
+    """The source's quantization grid for an activation: values `step` apart, from `low` to `high`."""
 
     low: float
     high: float
     step: float | None  # None: computed at run time, or unusable.
     origin: str  # The source's Q node.
     run_time: bool = False
-    # It reached this edge through nodes that keep the grid, and has no pair of its own here.
+    # Propagated through nodes that preserve the grid: this edge had no Q/DQ pair of its own.
     inherited: bool = False
-    # On the way it was averaged: the range still holds, but is likely too wide.
+    # Propagated through an average: the range still holds, but is likely too wide.
     averaged: bool = False
-    # Several grids met in it, or it had a step for each channel; `step` is then the largest.
+    # Combined from several grids or from per-channel scales; `step` is then the largest.
     merged: bool = False
 
     @property
@@ -46,26 +46,29 @@ class Grid:
 
     @property
     def scale(self) -> float | None:
-        """The symmetric INT8 scale that covers the range: the source's own, wherever that does."""
+        """The symmetric INT8 scale that covers the range. It is the source's scale if that fits."""
         if self.step is None or self.fits_int8:
             return self.step
         return float(np.float32(max(-self.low / 128, self.high / 127)))
 
     def within(self, bounds: Interval) -> "Grid":
+        """Return the grid with its range clamped to `bounds`."""
         return replace(self, low=max(self.low, bounds[0]), high=min(self.high, bounds[1]))
 
 
 @dataclass
 class FloatModel:
+    """A float graph, with the activation grids and weight scales of the source."""
+
     graph: gs.Graph
     grids: dict[Edge, Grid] = field(default_factory=dict)
-    # The distance between a weight's values, shaped to broadcast over it.
+    # Each weight's quantization scale, shaped to broadcast over it.
     weight_steps: dict[Edge, Array] = field(default_factory=dict)
-    # Relu and Clip nodes that do what a source quantizer's saturation did, by node name.
+    # Relu and Clip nodes that reproduce the saturation of a source quantizer, by node name.
     saturations: dict[str, Grid] = field(default_factory=dict)
 
     def copy(self) -> "FloatModel":
-        """Arrays are shared: passes replace them and never write into them."""
+        """Copy the model. Arrays are shared, so passes must replace them and never write into them."""
         return FloatModel(
             self.graph.copy(),
             dict(self.grids),

@@ -1,4 +1,4 @@
-"""Constant folding that leaves quantization operators for the dialect readers."""
+"""Constant folding and Identity removal. Quantization operators are left for the dialect passes."""
 
 import onnx_graphsurgeon as gs
 
@@ -26,7 +26,10 @@ _NEVER_FOLDED = (
 
 
 def fold_constants(graph: gs.Graph) -> list[str]:
-    """Nodes that read only constants -> constants. Exact. Returns the nodes folded."""
+    """Replace nodes that read only constants with their results. Exact.
+
+    Mutates `graph` and returns the names of the folded nodes.
+    """
     nodes: list[gs.Node] = []
     known: set[str] = set()
     for node in graph.nodes:
@@ -61,7 +64,10 @@ def _can_fold(graph: gs.Graph, node: gs.Node) -> bool:
 
 
 def remove_identities(graph: gs.Graph) -> list[str]:
-    """Identity and inference-mode Dropout -> nothing. Exact. They keep TensorRT from fusing layers."""
+    """Remove Identity and inference-mode Dropout nodes, which block TensorRT's fusions. Exact.
+
+    Mutates `graph` and returns the names of the removed nodes.
+    """
     removed = []
     for node in list(graph.nodes):
         unused_mask = not any(t.outputs or is_output(graph, t) for t in node.outputs[1:])

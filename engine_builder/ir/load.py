@@ -1,4 +1,4 @@
-"""An ONNX file to a graph that passes can rely on, or an error that says what the file really is."""
+"""Load and validate an ONNX file as a graphsurgeon graph, and convert a graph to a newer opset."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,11 +37,12 @@ _CONSTANT_TYPES = {
 
 
 def load_graph(path: Path) -> gs.Graph:
+    """Load an ONNX file as a validated graph."""
     return to_graph(read_model(path))
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    """The file's own content, with its external data."""
+    """Read an ONNX file with its external data. For a file in another format, the error names it."""
     try:
         with path.open("rb") as file:
             head = file.read(64)
@@ -94,7 +95,11 @@ def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
 
 
 def to_graph(model: onnx.ModelProto) -> gs.Graph:
-    """Functions inlined, Constant nodes made constants, names unique, nodes in order, dead ones gone."""
+    """Convert a model to a validated graph.
+
+    Inlines functions, turns Constant nodes into constants, makes names unique, sorts the nodes and removes
+    dead ones.
+    """
     if model.functions:
         try:
             model = onnx.inliner.inline_local_functions(model, convert_version=True)
@@ -121,7 +126,7 @@ def to_graph(model: onnx.ModelProto) -> gs.Graph:
     for tensor in graph.inputs:
         if tensor.dtype is None or tensor.shape is None or tensor.type != "tensor_type":
             raise InputError(
-                f"The input '{tensor.name}' is no tensor of known type and rank. Export it as one."
+                f"The input '{tensor.name}' is not a tensor of known type and rank. Export it as one."
             )
     return graph
 
@@ -160,7 +165,7 @@ def _read(constant: gs.Constant) -> np.ndarray:
 
 
 def _give_outputs_a_producer(graph: gs.Graph) -> None:
-    """An output that is a constant goes through an Identity."""
+    """Insert an Identity before each graph output that is a constant."""
     for index, output in enumerate(graph.outputs):
         if isinstance(output, gs.Constant):
             output.values = _read(output)
@@ -192,13 +197,13 @@ def _check_connections(graph: gs.Graph, inputs: set[int]) -> None:
         given = not tensor.name or isinstance(tensor, gs.Constant) or id(tensor) in inputs
         if not given and not tensor.inputs:
             raise InputError(
-                f"The graph uses the tensor '{tensor.name}', but no node, input or initializer gives it. "
+                f"The graph uses the tensor '{tensor.name}', but no node, input or initializer defines it. "
                 "Export the model again."
             )
 
 
 def convert_opset(graph: gs.Graph, opset: int) -> gs.Graph:
-    """A copy at `opset` or later, by ONNX's converter. Exact. Names stay."""
+    """Return a copy at `opset` or later, using ONNX's version converter. Exact. Keeps names."""
     if graph.opset >= opset:
         return graph.copy()
     model, weights = skeleton(graph)

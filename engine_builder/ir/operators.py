@@ -1,4 +1,4 @@
-"""What quantization has to know about each operator, stated once."""
+"""The properties of ONNX operators that quantization depends on."""
 
 import onnx_graphsurgeon as gs
 
@@ -7,7 +7,7 @@ from engine_builder.ir.edit import tensors_read
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 DYNAMIC_QUANTIZE = "DynamicQuantizeLinear"
 
-# The layers that hold the work. ConvTranspose has no dependable INT8 kernel, so it is not one.
+# The compute-heavy operators. ConvTranspose is excluded: it has no dependable INT8 kernel.
 LAYERS = ("Conv", "Gemm", "MatMul")
 WEIGHTED = (*LAYERS, "ConvTranspose")
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
@@ -22,7 +22,10 @@ _SELECTIONS = (
 
 
 def selected_inputs(node: gs.Node) -> list[gs.Tensor]:
-    """The inputs whose values the node only picks and moves: it commutes with rounding and clamping."""
+    """List the inputs whose values `node` only selects or moves.
+
+    For those inputs, the node commutes with rounding and clamping.
+    """
     if node.op == "Concat":
         return list(node.inputs)
     nearest = node.op == "Resize" and node.attrs.get("mode", "nearest") == "nearest"
@@ -30,28 +33,28 @@ def selected_inputs(node: gs.Node) -> list[gs.Tensor]:
 
 
 def averages(node: gs.Node) -> bool:
-    """True if the results lie between the smallest and the largest input (or zero, by padding)."""
+    """Check whether the node averages: its results stay within the input's range, extended to zero."""
     return node.op in (*AVERAGE_POOLS, "ReduceMean") or (
         node.op == "Resize" and node.attrs.get("mode") == "linear"
     )
 
 
 def output_channel_axis(node: gs.Node, weight_rank: int) -> int:
-    """The axis of a layer's second input along which its scales may differ."""
+    """Return the output-channel axis of a layer's weights, the one for per-channel scales."""
     if node.op == "Gemm":
         return 0 if node.attrs.get("transB") else 1
     return {"Conv": 0, "ConvTranspose": 1}.get(node.op, weight_rank - 1)
 
 
 def input_channel_axis(node: gs.Node) -> int:
-    """The axis of a node's first input that its weights sum over."""
+    """Return the axis of a node's first input that is summed over."""
     if node.op == "Gemm":
         return 0 if node.attrs.get("transA") else 1
     return -1 if node.op == "MatMul" else 1
 
 
 def before_layers(graph: gs.Graph) -> set[str]:
-    """The layers, and the nodes whose results reach one. The other nodes are the decode tail."""
+    """Name the weighted layers and all nodes upstream of one. The rest is the decode tail."""
     names, wanted = set[str](), set[str]()
     for node in reversed(graph.nodes):
         if node.op in WEIGHTED or any(tensor.name in wanted for tensor in node.outputs):

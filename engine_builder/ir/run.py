@@ -1,4 +1,4 @@
-"""Running a graph on the CPU, with any of its inner tensors as results."""
+"""Run a graph on the CPU with ONNX Runtime, optionally returning intermediate tensors."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ _GUESSED_SIDE = 224
 
 
 class RunError(InputError):
-    """ONNX Runtime refused the graph or its input."""
+    """ONNX Runtime rejected the graph or its input."""
 
     def __init__(self, action: str, cause: Exception) -> None:
         # Its messages start with C++ file names and signatures.
@@ -30,10 +30,10 @@ class RunError(InputError):
 
 
 class Runner:
-    """Gives `outputs`, by default the graph's own.
+    """Runs a graph and returns the tensors named in `outputs` (default: the graph's outputs).
 
-    Plain, it starts at once and shares the weights' memory. With `fast`, it copies and optimizes them,
-    which pays after a few runs.
+    By default it starts immediately and shares the weights' memory. With `fast`, it copies the weights and
+    optimizes the graph, which pays off after a few runs.
     """
 
     def __init__(self, graph: gs.Graph, outputs: Sequence[str] | None = None, *, fast: bool = False) -> None:
@@ -66,6 +66,7 @@ class Runner:
 
 
 def can_load(graph: gs.Graph) -> bool:
+    """Check whether ONNX Runtime can load the graph."""
     try:
         Runner(graph)
     except RunError:
@@ -74,7 +75,7 @@ def can_load(graph: gs.Graph) -> bool:
 
 
 def guessed_shapes(graph: gs.Graph) -> dict[str, Shape]:
-    """Input shapes for when there is no data: a batch of one, of a usual size."""
+    """Guess input shapes when there is no data: batch 1, and 224 for other dynamic dimensions."""
     return {
         spec.name: tuple(
             n if n != FREE else _GUESSED_SIDE if axis else 1 for axis, n in enumerate(spec.shape)
@@ -84,7 +85,7 @@ def guessed_shapes(graph: gs.Graph) -> dict[str, Shape]:
 
 
 def noise_feeds(graph: gs.Graph, seed: int = 0) -> Tensors:
-    """Seeded noise, good for comparing two graphs and for nothing else."""
+    """Generate seeded random inputs, suitable only for comparing two graphs."""
     rng, shapes, feeds = np.random.default_rng(seed), guessed_shapes(graph), {}
     for spec in map(tensor_spec, graph.inputs):
         dtype, shape = np.dtype(spec.dtype), shapes[spec.name]

@@ -1,4 +1,4 @@
-"""Types and shapes of inner tensors, by ONNX's inference."""
+"""Infer the types and shapes of intermediate tensors."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -16,7 +16,10 @@ class TensorType(NamedTuple):
 
 
 def infer_types(graph: gs.Graph, input_shapes: Mapping[str, Shape] | None = None) -> dict[str, TensorType]:
-    """Tensors that inference cannot reach are left out. `input_shapes` fix the free dimensions."""
+    """Run ONNX shape inference. Tensors that it cannot infer are omitted.
+
+    `input_shapes` fixes the dynamic dimensions of the inputs.
+    """
     model, _ = skeleton(graph)
     for info in model.graph.input:
         for dim, size in zip(

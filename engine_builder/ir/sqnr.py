@@ -1,4 +1,4 @@
-"""Signal-to-noise ratio between two models' outputs."""
+"""Compare two models' outputs: by signal-to-quantization-noise ratio (SQNR) and by share of equal values."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -7,12 +7,12 @@ import numpy as np
 
 from quantrt.tensors import Array
 
-# What equal outputs score, since JSON has no infinity.
+# The SQNR of identical outputs, since JSON has no infinity.
 IDENTICAL_DB = 150.0
 
 
 class Sqnr:
-    """The worst output's variance over its mean squared error, taken one sample at a time."""
+    """Accumulates SQNR, the variance over the mean squared error, one sample at a time."""
 
     def __init__(self) -> None:
         self._sums: dict[str, Array] = {}  # count, sum, sum of squares, squared error
@@ -29,7 +29,7 @@ class Sqnr:
             self._sums[name] = self._sums.get(name, 0) + sums
 
     def decibels(self) -> float | None:
-        """None if the outputs cannot be compared: they differ in shape, or are not finite."""
+        """Return the worst output's SQNR, or None if outputs differ in shape or are not finite."""
         if not self._sums or not np.isfinite(list(self._sums.values())).all():
             return None
         worst = IDENTICAL_DB
@@ -43,6 +43,7 @@ class Sqnr:
 def sqnr_db(
     reference: Iterable[Mapping[str, Array]], candidate: Iterable[Mapping[str, Array]]
 ) -> float | None:
+    """Compute the worst output's SQNR over paired samples, or None if they cannot be compared."""
     ratio = Sqnr()
     for pair in zip(reference, candidate, strict=True):
         ratio.add(*pair)
@@ -50,6 +51,8 @@ def sqnr_db(
 
 
 class Agreement(NamedTuple):
+    """How closely one tensor matches its reference."""
+
     sqnr_db: float
     equal_share: float
     is_integer: bool
@@ -60,10 +63,10 @@ class Agreement(NamedTuple):
         if wanted.shape != found.shape:
             return cls(-IDENTICAL_DB, 0.0, is_integer)
         share = float(np.mean(wanted == found)) if wanted.size else 1.0
-        finite = np.isfinite(wanted)  # A mask of -inf is no fault, and a new NaN is.
+        finite = np.isfinite(wanted)  # Allow -inf masks in the reference, but not a new NaN.
         ratio = sqnr_db([{"": wanted[finite]}], [{"": found[finite]}])
         return cls(-IDENTICAL_DB if ratio is None else ratio, round(share, 4), is_integer)
 
     def reaches(self, sqnr_db: float, equal_share: float) -> bool:
-        """Integers may be labels, whose distances mean nothing, so being mostly equal will do for them."""
+        """Check the thresholds. Integers may be class ids, so they also pass if mostly equal."""
         return self.sqnr_db >= sqnr_db or (self.is_integer and self.equal_share >= equal_share)

@@ -1,4 +1,4 @@
-"""Any source model to a FloatModel: the order of the passes, and what users are told of each."""
+"""Normalize a source model to a FloatModel: the order of the passes, and their descriptions for users."""
 
 import gc
 from collections.abc import Iterable
@@ -39,7 +39,7 @@ from quantrt.tensors import Tensors
 _EXACT: Literal["exact"] = "exact"
 _LOSSY: Literal["lossy"] = "lossy"
 
-# These leave valid ONNX at opset 13 or later, with all quantization spelled as Q and DQ.
+# These leave valid ONNX at opset 13 or later, with all quantization written as Q and DQ.
 _REWRITES_TO_QDQ = (
     (replace_tf_resize_mode, _EXACT, "Replaced a Resize mode that TensorRT rejects"),
     (repair_scale_reductions, _EXACT, "Moved the reductions behind per-channel scales to the right axes"),
@@ -66,22 +66,22 @@ class Normalized:
 def normalize(
     graph: gs.Graph, log: ChangeLog, samples: Iterable[Tensors] | None = None, *, keep_placement: bool = False
 ) -> Normalized:
-    """Takes over `graph`."""
+    """Convert a graph in any dialect to a FloatModel. Mutates `graph` and records changes in `log`."""
     require_complete_nodes(graph)
     refuse_unreadable(graph)
     reference = _rewrite_to_qdq(graph, log)
     gc.collect()  # Dropped tensors are in cycles, and would hold on to their weights.
     model = _lift(graph, log)
     if any(not grid.step and not grid.run_time for grid in model.grids.values()):
-        reference = graph.copy()  # A source with unusable scales computes nothing worth keeping.
+        reference = graph.copy()  # A source with unusable scales is not a valid reference.
     log.step("lower_opset", "Lowered the opset to 17", _EXACT, lower_opset(graph), graph)
     if not keep_placement:
         log.step("cancel_transposes", "Removed pairs of transposes", _EXACT, cancel_transposes(model), graph)
     trim_saturations(model, {})
-    # Unless the outputs move, this is only bookkeeping: the pairs that come back saturate as before.
+    # Usually invisible: the Q/DQ pairs that are added later saturate in the same way.
     log.step_if_outputs_change(
         "drop_idle_saturations",
-        "Dropped range limits that seldom act",
+        "Removed clamps that rarely clip",
         drop_idle_saturations(model, samples),
         graph,
     )
@@ -92,7 +92,10 @@ def normalize(
 
 
 def _rewrite_to_qdq(graph: gs.Graph, log: ChangeLog) -> gs.Graph:
-    """Returns the reference: the source as it is, so that these passes are checked too, if it is valid."""
+    """Rewrite all quantization as Q/DQ, and return the reference graph. Mutates `graph`.
+
+    The reference is the unmodified source unless that needed repair, so these passes are checked too.
+    """
     source = with_safe_kernels(graph.copy())
     log.latest, valid = log.run(source), True
     for rewrite, kind, description in _REWRITES_TO_QDQ:
@@ -114,7 +117,7 @@ def _lift(graph: gs.Graph, log: ChangeLog) -> FloatModel:
     restored = [n.name for n in graph.nodes if n.name in model.saturations and n.op == "Relu"]
     log.step_with_variant(
         "restore_activations",
-        "Put back the ReLUs that unsigned ranges stood in for",
+        "Restored the ReLUs implied by unsigned ranges",
         _EXACT,
         restored,
         lambda: with_source_rounding(model, model.grids),

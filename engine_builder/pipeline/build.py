@@ -1,4 +1,4 @@
-"""`quantrt build` as a function: from an ONNX file to a bundle."""
+"""The implementation of `quantrt build`: convert an ONNX file to a bundle."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -46,9 +46,13 @@ class BuildResult:
 
 
 def build_bundle(options: BuildOptions) -> BuildResult:
-    """A result that fails the gate is written too, with no engine, and never over a bundle that did not."""
+    """Build and write a bundle, and its engine if there is a builder.
+
+    A bundle that fails the accuracy gate is written too, without an engine. It never replaces a bundle that
+    did not fail.
+    """
     _check_paths(options)
-    parse_targets(options.targets)  # A misspelled one should not wait for the calibration.
+    parse_targets(options.targets)  # Report a misspelled target before the slow calibration.
     builder = choose_builder(options.engine)
     prepared = prepare(options)
     conversion = convert(prepared, options)
@@ -70,7 +74,7 @@ def build_bundle(options: BuildOptions) -> BuildResult:
 
 
 def build_from_keywords(keywords: Mapping[str, Any]) -> Bundle:
-    """Run `quantrt.build`, whose keywords are named as the command's flags are."""
+    """Implement `quantrt.build`, whose keywords are named after the command's flags."""
     fields = dict(keywords)
     for name in ("target", "keep_float", "threshold"):
         fields[name] = [fields[name]] if isinstance(fields[name], str) else fields[name]
@@ -110,7 +114,7 @@ def _check_paths(options: BuildOptions) -> None:
 
 
 def _failure_folder(out: Path) -> Path:
-    """`out`, or beside it if that would replace a bundle which did not fail."""
+    """Return `out`, or `out.failed` if `out` holds a bundle that did not fail."""
     while is_bundle(out) and not _has_failed(out):
         out = out.resolve().with_name(f"{out.resolve().name}.failed")
     return out
@@ -126,11 +130,11 @@ def _has_failed(bundle: Path) -> bool:
 def _write_graphs(
     folder: Path, prepared: PreparedModel, conversion: Conversion, options: BuildOptions
 ) -> list[str]:
-    """Returns the targets that were added."""
+    """Write the graphs, the calibration cache and the target folders. Returns the target names."""
     solution, targets, scales = conversion.solution, parse_targets(options.targets), {}
     graph = write_graphs(folder, conversion.portable, solution.model)
     if options.precision is Precision.INT8:
-        # Equalization changes what a tensor holds, and so the range that the source gave it.
+        # Equalization rescales tensors, which invalidates the source's ranges.
         grids = {} if solution.equalized else solution.model.grids
         samples = prepared.calibration if options.full_cache or targets else None
         scales = write_cache(folder, graph, solution.plan, grids, samples)

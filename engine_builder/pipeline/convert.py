@@ -1,4 +1,4 @@
-"""The second half of a build: find the plan, and put its result before the gate."""
+"""The second half of a build: choose a quantization plan, apply it and run the accuracy gate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +32,10 @@ class Conversion:
 
 
 def convert(job: PreparedModel, options: BuildOptions) -> Conversion:
+    """Quantize a prepared model and check its accuracy.
+
+    If the gate fails, tries once more with recovery allowed to change the source's trained scales.
+    """
     settings = Settings(
         method=options.method,
         effort=options.effort,
@@ -46,7 +50,7 @@ def convert(job: PreparedModel, options: BuildOptions) -> Conversion:
         entry.origin for table in (plan.activations, plan.weights) for entry in table.values()
     }
     if conversion.accuracy.verdict == "fail" and trained and options.recovery and not options.keep_placement:
-        # Only now may recovery change what the source had trained.
+        # Trained scales are changed only as a last resort.
         second = _convert(job, options, replace(settings, touch_trained=True))
         return second if second.accuracy.verdict == "pass" else conversion
     return conversion
@@ -68,7 +72,7 @@ def _convert(prepared: PreparedModel, options: BuildOptions, settings: Settings)
         solution = replace(solution, plan=make_plan(prepared.model, placement, None, options.method))
     portable = portable_graph(solution.model, solution.plan)
     check_portable(portable)
-    # Samples that calibration has used can still show that --min-sqnr is missed.
+    # Calibration samples cannot prove a pass, but they can prove a --min-sqnr failure.
     checked = prepared.held_out or (
         prepared.calibration if options.gate and options.min_sqnr_db is not None else None
     )
@@ -118,7 +122,7 @@ def _why_unverified(prepared: PreparedModel, options: BuildOptions) -> str:
     if not prepared.limits:
         return NO_THRESHOLDS
     if prepared.calibration is None:
-        return "There was no data to compare it with the source on. Give --calib."
+        return "There was no data to compare the bundle with its source. Give --calib."
     samples = len(prepared.calibration)
     return f"{samples} samples are too few to hold some out. Give at least {2 * MIN_SAMPLES}."
 
@@ -129,10 +133,10 @@ def _advice(options: BuildOptions, blamed: list[str]) -> list[str]:
         (options.method is not Method.AUTO, "Drop --method, so that the method is chosen by measurement."),
         (options.keep_placement, "Drop --keep-placement, so that layers may return to float."),
         (options.effort is not Effort.BEST, "Build with --effort best."),
-        (bool(blamed), "Leave the layers to blame in float with --keep-float NAME."),
+        (bool(blamed), "Keep the most sensitive layers in float with --keep-float NAME."),
         (
             True,
-            "Give more images, like those that the model will see, and check the spec's pre-processing.",
+            "Calibrate on more representative images, and check the spec's pre-processing.",
         ),
         (True, "Or build with --precision fp16."),
     ]

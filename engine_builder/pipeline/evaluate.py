@@ -1,4 +1,4 @@
-"""`quantrt eval` as a function."""
+"""The implementation of `quantrt eval`: compare a bundle with its source, and summarize the result."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,6 +28,8 @@ from quantrt.tensors import FREE, Tensors, TensorSpec
 
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions:
+    """The flags of `quantrt eval`."""
+
     bundle: Path
     data: Path
     labels: Path | None = None
@@ -41,7 +43,10 @@ class EvalOptions:
 
 
 def evaluate(options: EvalOptions) -> Evaluation:
-    """The user's files are checked first, since opening the bundle may build an engine."""
+    """Compare a bundle with its source model, and score both if there are labels.
+
+    Input files are validated first, since opening the bundle may build an engine.
+    """
     notes: list[str] = []
     manifest = Bundle.open(options.bundle).manifest
     spec = manifest.spec
@@ -84,6 +89,7 @@ def evaluate(options: EvalOptions) -> Evaluation:
 
 
 def find_source(manifest: Manifest, given: Path | None, notes: list[str]) -> Path:
+    """Locate the source model and check its hash. A mismatch in `given` only appends to `notes`."""
     path = given or Path(manifest.source.path)
     if not path.is_file():
         raise InputError(
@@ -102,7 +108,7 @@ def find_source(manifest: Manifest, given: Path | None, notes: list[str]) -> Pat
 
 
 def open_source(path: Path, manifest: Manifest) -> Callable[[Tensors], Tensors]:
-    """The model as a function with the bundle's tensor names."""
+    """Load the source model as a function that uses the bundle's tensor names."""
     graph = load_graph(path)
     inputs = _pair(manifest.inputs, [tensor_spec(tensor) for tensor in graph.inputs], path, "takes")
     normalized = normalize(graph, ChangeLog(), keep_placement=True)
@@ -117,7 +123,7 @@ def open_source(path: Path, manifest: Manifest) -> Callable[[Tensors], Tensors]:
 
 
 def _pair(ours: Sequence[TensorSpec], theirs: Sequence[TensorSpec], path: Path, verb: str) -> dict[str, str]:
-    """By name where the names agree, and else by position."""
+    """Map the bundle's tensors to the source's: by name if the names match, otherwise by position."""
     named = {spec.name: spec for spec in theirs}
     if named.keys() >= {spec.name for spec in ours} and (verb == "gives" or len(ours) == len(theirs)):
         theirs = [named[spec.name] for spec in ours]
@@ -141,12 +147,13 @@ def _fits(own: TensorSpec, other: TensorSpec) -> bool:
 
 def _listed(specs: Sequence[TensorSpec]) -> str:
     return ", ".join(
-        f"{spec} in steps of {spec.scale:g} from {spec.zero_point}" if spec.scale else str(spec)
+        f"{spec} with scale {spec.scale:g} and zero point {spec.zero_point}" if spec.scale else str(spec)
         for spec in specs
     )
 
 
 def summarize(evaluation: Evaluation) -> str:
+    """Format an evaluation for the terminal."""
     lines = [f"{evaluation.bundle} on {evaluation.backend}, against {evaluation.source}", ""]
     lines += describe_accuracy(evaluation.accuracy)
     if evaluation.labels:

@@ -1,4 +1,4 @@
-"""A cache as the ranges of a float model, so that it gets Q/DQ pairs with no data."""
+"""Import a calibration cache as a float model's ranges, so that it can be quantized without data."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,12 +31,12 @@ class CacheFile:
 
 
 def open_cache(options: BuildOptions, source: gs.Graph) -> CacheFile | None:
-    """Refuses a model with ranges of its own, and a cache that was made for another model."""
+    """Read `--cache`, if given. Rejects a quantized model, and a cache made for another model."""
     if (path := options.cache) is None:
         return None
     if options.precision != Precision.INT8 or options.keep_placement:
         flag = "--keep-placement" if options.keep_placement else f"--precision {options.precision}"
-        raise InputError(f"With {flag}, the scales of --cache would go unused. Leave out one of the two.")
+        raise InputError(f"With {flag}, the scales of --cache would go unused. Remove one of the two flags.")
     if any("quant" in node.op.lower() or node.op.startswith("QLinear") for node in all_nodes(source)):
         raise InputError(
             "This model is already quantized, and its own scales would override the cache's. "
@@ -56,7 +56,7 @@ def open_cache(options: BuildOptions, source: gs.Graph) -> CacheFile | None:
 
 
 def _check_not_rescaled(folder: Path, model: Path) -> None:
-    """Equalization keeps tensors' names and changes their values, so the names would match in vain."""
+    """Reject an equalized bundle's cache for any other model: names match, but ranges do not."""
     changes = Bundle.open(folder).manifest.changes if is_bundle(folder) else []
     own = folder / FLOAT_MODEL
     if any(change.name == "equalize_channels" for change in changes) and sha256_of(model) != sha256_of(own):
@@ -66,11 +66,14 @@ def _check_not_rescaled(folder: Path, model: Path) -> None:
 
 
 def import_ranges(model: FloatModel, cache: CacheFile, *, can_measure: bool) -> ImportedCache:
-    """Gives every input that the cache covers its range. Without data, each layer must be covered."""
+    """Assign the cache's ranges to the edges it covers. Mutates `model`.
+
+    Unless `can_measure`, the cache must cover every layer input.
+    """
     scales, tensors = follow_scales(model.graph, cache.scales), edge_tensors(model.graph)
     for edge, tensor in tensors.items():
         if isinstance(tensor, gs.Variable) and (scale := scales.get(tensor.name)):
-            # Inherited, since the source had no pair here that the build could be said to drop.
+            # Marked inherited: the source had no Q/DQ pair here, so none can be reported as dropped.
             model.grids[edge] = Grid(-127 * scale, 127 * scale, scale, tensor.name, inherited=True)
     placement = place(model, can_measure=True)
     layers = {node.name for node in model.graph.nodes if node.op in LAYERS}
@@ -79,8 +82,8 @@ def import_ranges(model: FloatModel, cache: CacheFile, *, can_measure: bool) -> 
     if missing and not can_measure:
         raise InputError(
             f"'{cache.path}' covers {len(wanted) - len(missing)} of the {len(wanted)} tensors that layers "
-            f"read, and has no scale for '{missing[0]}'. Scales are never invented.\n"
-            "Add --calib with typical inputs to measure the rest, or pass a cache made from this very file."
+            f"read, and has no scale for '{missing[0]}'.\n"
+            "Add --calib with typical inputs to measure the rest, or pass a cache made from this file."
         )
     return ImportedCache(
         path=str(cache.path), tensors=len(cache.scales), layer_inputs=len(wanted), missing=missing

@@ -1,4 +1,4 @@
-"""The first half of a build: read and check all that the user gave, and normalize the model."""
+"""The first half of a build: read and validate the inputs, and normalize the model."""
 
 import os
 from dataclasses import dataclass, replace
@@ -37,6 +37,8 @@ _HELD_OUT_SHARE, _MAX_HELD_OUT, _MIN_TO_SPLIT = 0.25, 128, 16
 
 @dataclass(frozen=True)
 class PreparedModel:
+    """A normalized model with its spec, thresholds and data, ready to be quantized."""
+
     source: Source
     model: FloatModel
     reference: gs.Graph
@@ -45,13 +47,14 @@ class PreparedModel:
     pipeline: Pipeline | None
     limits: dict[str, float]
     calibration: Samples | None
-    held_out: Samples | None  # For the gate alone.
+    held_out: Samples | None  # Used only by the accuracy gate.
     log: ChangeLog
     work: dict[str, int]  # Each layer's multiply-adds.
     imported: ImportedCache | None = None
 
 
 def prepare(options: BuildOptions) -> PreparedModel:
+    """Load the model, spec and data, hold out samples for the gate, and normalize the model."""
     graph, draft = open_with_spec(options.model, options.config, options.preset, options.calib)
     limits = gate_limits(draft.spec.task if draft else None, options.thresholds, options.min_sqnr_db)
     path = options.model.resolve()
@@ -98,6 +101,7 @@ def prepare(options: BuildOptions) -> PreparedModel:
 
 
 def output_specs(model: FloatModel) -> list[TensorSpec]:
+    """Describe the model's outputs, with the scale and zero point of integer ones."""
     specs = []
     for output in model.graph.outputs:
         scale, zero_point = output_coding(output) or (None, 0)
@@ -106,7 +110,7 @@ def output_specs(model: FloatModel) -> list[TensorSpec]:
 
 
 def _probes(graph: gs.Graph, pipeline: Pipeline | None, samples: Samples | None) -> list[Tensors]:
-    """The inputs on which each change is measured."""
+    """Choose the inputs on which each change is measured."""
     if samples:
         return list(samples.spread(_PROBES))
     if pipeline is None:

@@ -1,4 +1,4 @@
-"""What `quantrt build` says when it is done."""
+"""The terminal summary of `quantrt build`."""
 
 import shlex
 from pathlib import Path
@@ -13,6 +13,7 @@ from quantrt.options import Precision
 
 
 def summarize(result: BuildResult) -> str:
+    """Format a build's changes, INT8 coverage, accuracy and next steps."""
     manifest, path = result.bundle.manifest, result.bundle.path
     lines = [
         f"Built {path} from {Path(manifest.source.path).name} ({', '.join(manifest.source.dialects)})",
@@ -29,16 +30,17 @@ def summarize(result: BuildResult) -> str:
 
 
 def describe_accuracy(accuracy: Accuracy) -> list[str]:
+    """Format the gate's verdict, measures and advice as lines."""
     lines = [f"Accuracy: {accuracy.verdict}. {accuracy.reason}"]
     if accuracy.measures:
         lines.append("  " + ", ".join(f"{measure.name} {measure.value:.3g}" for measure in accuracy.measures))
     if accuracy.blamed_layers:
-        lines.append(f"  Most to blame: {', '.join(accuracy.blamed_layers)}")
+        lines.append(f"  Most sensitive layers: {', '.join(accuracy.blamed_layers)}")
     return lines + [f"  - {advice}" for advice in accuracy.advice]
 
 
 def _shortened(name: str) -> str:
-    """Converters from TensorFlow Lite chain the names of all that they fused."""
+    """Truncate a layer name. TensorFlow Lite converters concatenate the names of all fused nodes."""
     return name if len(name) <= 60 else f"{name[:57]}..."
 
 
@@ -46,7 +48,7 @@ def _changes(manifest: Manifest) -> list[str]:
     if not manifest.changes:
         return ["The model needed no change."]
     return [
-        f"Changes, with the outputs' signal-to-noise ratio under each, on {manifest.measured_on}:",
+        f"Changes, with the output SQNR of each (measured on {manifest.measured_on}):",
         *(
             f"  {change.kind}  {show_sqnr(change.output_sqnr_db):>12}  "
             f"{change.description} ({len(change.nodes)})"
@@ -65,7 +67,7 @@ def _coverage(manifest: Manifest) -> list[str]:
     for why in dict.fromkeys(coverage.float_layers.values()):
         names = [name for name, own in coverage.float_layers.items() if own == why]
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        lines.append(f"  In float, as {why}: {', '.join(map(_shortened, names[:3]))}{more}")
+        lines.append(f"  In float because {why}: {', '.join(map(_shortened, names[:3]))}{more}")
     if cache := manifest.imported_cache:
         covered = (
             f"{cache.layer_inputs - len(cache.missing)} of the {cache.layer_inputs} tensors that layers read"

@@ -1,4 +1,4 @@
-"""Checks that stand between the passes and the bundle."""
+"""Validate the graph during a build, before the bundle is written."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,10 @@ from quantrt.tensors import FREE, Tensors
 
 @contextmanager
 def diagnose_invalid_source(path: Path, feeds: Tensors) -> Iterator[None]:
-    """Passes take a valid graph for granted. If one trips over a bad one, ONNX Runtime names the node."""
+    """If a pass crashes, run the source model so that ONNX Runtime names the invalid node.
+
+    Passes assume a valid graph. If the source does run, the original exception is re-raised.
+    """
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
@@ -28,7 +31,11 @@ def diagnose_invalid_source(path: Path, feeds: Tensors) -> Iterator[None]:
 
 
 def check_runs(graph: gs.Graph, feeds: Tensors, *, required: bool) -> Tensors | None:
-    """The graph's outputs. Unless `required`, a plugin or a wrongly guessed input size only warns."""
+    """Run the graph and return its outputs.
+
+    Unless `required`, a failure that a plugin or a guessed input size could explain only warns, and returns
+    None.
+    """
     try:
         return Runner(graph)(feeds)
     except RunError as error:
@@ -41,6 +48,7 @@ def check_runs(graph: gs.Graph, feeds: Tensors, *, required: bool) -> Tensors | 
 
 
 def check_portable(graph: gs.Graph) -> None:
+    """Raise if the graph is not in the portable form. Warns about newer opsets and plugins."""
     if problems := portable_form_problems(graph):
         raise InputError(f"The model cannot be brought into a form that TensorRT takes: {problems[0]}")
     if newer := nodes_needing_a_newer_opset(graph):
@@ -49,4 +57,4 @@ def check_portable(graph: gs.Graph) -> None:
             "TensorRT 8 may refuse it."
         )
     if custom := next((node for node in all_nodes(graph) if node.domain not in STANDARD_DOMAINS), None):
-        warn(f"{custom.op} '{custom.name}' is no standard operator: TensorRT needs a plugin for it.")
+        warn(f"{custom.op} '{custom.name}' is not a standard operator: TensorRT needs a plugin for it.")

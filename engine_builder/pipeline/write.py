@@ -1,4 +1,4 @@
-"""The files of a bundle, other than its manifest and engines."""
+"""Write a bundle's graphs, calibration cache and probe samples."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,12 +20,12 @@ from engine_builder.quantize.portable import float_graph
 from quantrt.bundle import CALIBRATION_CACHE, FLOAT_MODEL, MODEL, PROBE
 from quantrt.tensors import Tensors
 
-# JetPack 6's. TensorRT takes only a cache that names its own version, so each build rewrites it.
+# JetPack 6's TensorRT. TensorRT accepts only its own version in the header, so engine builds rewrite it.
 _CACHE_VERSION = "10.3.0"
 
 
 def write_graphs(folder: Path, portable: gs.Graph, model: FloatModel) -> gs.Graph:
-    """Returns the float graph."""
+    """Write the portable and the float model, and return the float graph."""
     write_model(portable, folder / MODEL)
     graph = float_graph(model)
     write_model(graph, folder / FLOAT_MODEL)
@@ -35,11 +35,15 @@ def write_graphs(folder: Path, portable: gs.Graph, model: FloatModel) -> gs.Grap
 def write_cache(
     folder: Path, graph: gs.Graph, plan: Plan, grids: Mapping[Edge, Grid], samples: Samples | None
 ) -> dict[str, float]:
-    """The plan's scales, then the source's `grids`, what follows from both, and what `samples` show."""
+    """Write the calibration cache and return its scales.
+
+    In order of priority, a scale comes from the plan, the source's `grids`, propagation, or measurement on
+    `samples`.
+    """
     known: dict[str, float] = {}
     own = {edge: grid.scale for edge, grid in grids.items() if grid.scale}
     for by_edge in (own, {edge: entry.scale for edge, entry in plan.activations.items()}):
-        widest: dict[str, float] = {}  # A cache has one scale for each tensor, so of two the wider stands.
+        widest: dict[str, float] = {}  # A cache has one scale per tensor, so keep the largest.
         for edge, tensor in edge_tensors(graph).items():
             if edge in by_edge and isinstance(tensor, gs.Variable):
                 widest[tensor.name] = max(widest.get(tensor.name, 0), by_edge[edge])
@@ -50,7 +54,7 @@ def write_cache(
 
 
 def write_probe(folder: Path, inputs: Sequence[Tensors], outputs: Sequence[Tensors]) -> None:
-    """Keys are `SAMPLE/input/NAME` and `SAMPLE/output/NAME`."""
+    """Write the probe samples, with keys `SAMPLE/input/NAME` and `SAMPLE/output/NAME`."""
     arrays: dict[str, Any] = {
         f"{index}/{side}/{name}": values
         for side, samples in (("input", inputs), ("output", outputs))

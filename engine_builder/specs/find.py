@@ -1,4 +1,4 @@
-"""Which spec a build uses: the one named, the one beside the model, or its metadata's. Never a guess."""
+"""Find a build's spec: from a flag, a file beside the model, or the model's metadata. Never guesses."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,6 +23,7 @@ from quantrt.tensors import FREE, Array
 def open_with_spec(
     model: Path, config: Path | None, preset: str | None, calib: Path | None
 ) -> tuple[gs.Graph, SpecDraft | None]:
+    """Load the model and find its spec, if it has one."""
     draft = given_spec(model, config, preset)
     content = read_model(model)
     metadata = {entry.key: entry.value for entry in content.metadata_props}
@@ -35,7 +36,7 @@ def open_with_spec(
 
 @contextmanager
 def suggest_presets_on_error(graph: gs.Graph) -> Iterator[None]:
-    """Adds the presets that would fit to the refusal of a spec."""
+    """Append the presets that fit `graph` to any InputError raised in the block."""
     try:
         yield
     except InputError as error:
@@ -43,7 +44,7 @@ def suggest_presets_on_error(graph: gs.Graph) -> Iterator[None]:
 
 
 def _with_metadata(draft: SpecDraft | None, graph: gs.Graph, metadata: Mapping[str, str]) -> SpecDraft | None:
-    """The metadata's spec if there is no other; else only its labels, in place of a preset's usual ones."""
+    """Use the metadata's spec if none was given. Otherwise its labels replace the preset's defaults."""
     if draft is not None:
         return replace(draft, usual_labels=metadata_labels(metadata) or draft.usual_labels)
     drafts = drafts_from_metadata(metadata)
@@ -54,7 +55,7 @@ def _with_metadata(draft: SpecDraft | None, graph: gs.Graph, metadata: Mapping[s
 
 
 def _suggestion(graph: gs.Graph) -> str:
-    """A sentence that names the presets which fit the model's shapes; empty if none does."""
+    """Format a sentence naming the presets that fit the model's shapes, or "" if none does."""
     names = _fitting({name: read_spec(preset=name) for name in preset_names()}, graph)
     if len(names) > 1:
         return f"Its shapes fit several presets, and cannot tell them apart: {', '.join(names)}."
@@ -62,7 +63,7 @@ def _suggestion(graph: gs.Graph) -> str:
 
 
 def _ask_for_a_spec(calib: Path, graph: gs.Graph) -> None:
-    """Even a lone fit is only suggestion: shapes say nothing of colour order and scaling."""
+    """Raise with the presets that fit. None is applied: shapes do not reveal colour order or scaling."""
     has_images = any(file.suffix.lower() not in (".npz", ".npy") for file in list_files(calib))
     if has_images and (suggestion := _suggestion(graph)):
         raise InputError(
@@ -90,7 +91,7 @@ def _fitting(drafts: Mapping[str, SpecDraft], graph: gs.Graph) -> list[str]:
 
 
 def _example_outputs(graph: gs.Graph, pipeline: Pipeline) -> Sequence[Array]:
-    """Zeros in the declared shapes, or where those are free, the results of one run."""
+    """Return zeros in the declared output shapes, or run the model once if those are dynamic."""
     if all(spec.shape and FREE not in spec.shape[1:] for spec in pipeline.outputs):
         zeros = {s.name: np.zeros((max(s.shape[0], 1), *s.shape[1:]), s.dtype) for s in pipeline.outputs}
         return pipeline.real_outputs(zeros)

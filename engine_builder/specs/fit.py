@@ -1,4 +1,4 @@
-"""Checking a spec against the model that it is meant for."""
+"""Validate a spec against its model."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from quantrt.tensors import Tensors
 
 
 def fit_spec(draft: SpecDraft, graph: gs.Graph) -> Pipeline:
-    """The draft with the model's image size and layout filled in."""
+    """Build a pipeline from the draft, filling in the model's image size and layout."""
     inputs = [tensor_spec(tensor) for tensor in graph.inputs]
     if len(inputs) != 1:
         raise InputError(
@@ -29,7 +29,7 @@ def fit_spec(draft: SpecDraft, graph: gs.Graph) -> Pipeline:
 
 
 def fit_labels(draft: SpecDraft, pipeline: Pipeline, outputs: Tensors) -> Pipeline:
-    """Refuse a decoder or labels that do not fit real `outputs`, and settle which labels apply."""
+    """Validate the decoder and labels against real `outputs`, and choose which labels apply."""
     spec = pipeline.spec
     if spec.decoder is None:
         return pipeline

@@ -13,13 +13,17 @@ _SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch"
 
 
 def used_classes(labels: Sequence[str]) -> list[int]:
+    """List the class ids that have a label, skipping the gaps in COCO's numbering."""
     return [class_id for class_id, label in enumerate(labels) if label != _UNUSED]
 
 
 def match_classes(
     names: Mapping[int, str], labels: Sequence[str], origin: Path, notes: list[str]
 ) -> dict[int, int]:
-    """The data set's id -> the bundle's class. By name; by order only where no name speaks against it."""
+    """Map the data set's class ids to the bundle's. Appends to `notes`.
+
+    Matches by name, and falls back to order only if no name contradicts it.
+    """
     known = {_plain(labels[class_id]): class_id for class_id in used_classes(labels)}
     exact = {label: class_id for class_id, label in enumerate(labels) if label != _UNUSED}
     matched = {

@@ -1,4 +1,4 @@
-"""Boxes from COCO JSON."""
+"""Read ground-truth boxes from COCO JSON."""
 
 import json
 import unicodedata
@@ -15,7 +15,7 @@ from engine_builder.evaluate.labels.classes import match_classes
 from engine_builder.evaluate.labels.data import IMAGE_FOLDERS, GroundTruth, absolute, common_folder
 from engine_builder.evaluate.labels.orientation import label_orientation, orient_boxes
 from quantrt.console import count
-from quantrt.errors import InputError
+from quantrt.errors import InputError, describe_invalid
 from quantrt.files import read_text
 from quantrt.vision.tasks.average_precision import Objects
 
@@ -58,7 +58,7 @@ class _File(_Record):
 
 
 def find_coco(folders: Sequence[Path], pictures: Sequence[Path]) -> Path | None:
-    """The one COCO file in `folders` or their annotations/ that lists any of the images."""
+    """Find the one COCO file in `folders` or their annotations/ that lists any of the images."""
     names = {part.lower() for part in common_folder(pictures).parts[-2:]} - set(IMAGE_FOLDERS)
     files = [
         file
@@ -66,7 +66,7 @@ def find_coco(folders: Sequence[Path], pictures: Sequence[Path]) -> Path | None:
         for file in sorted(folder.glob("*.[jJ][sS][oO][nN]"))
         if file.is_file() and not file.name.startswith(_OTHER_TASKS)
     ]
-    # A file that is named for the split spares reading those of the other splits.
+    # Try files named after the split first, to avoid parsing the other splits.
     for group in ([file for file in files if names & set(file.stem.lower().split("_"))], files):
         found = [file for file in group if _looks_like_coco(file) and _records(_parse(file), pictures, file)]
         if len(found) > 1:
@@ -79,6 +79,7 @@ def find_coco(folders: Sequence[Path], pictures: Sequence[Path]) -> Path | None:
 def read_coco(
     path: Path, pictures: Sequence[Path], labels: Sequence[str], notes: list[str]
 ) -> GroundTruth[Objects]:
+    """Read the boxes of the given images from a COCO file. Appends to `notes`."""
     file = _parse(path)
     records = _records(file, pictures, path)
     if not records:
@@ -121,10 +122,8 @@ def _parse(path: Path) -> _File:
     try:
         file = _File.model_validate(json.loads(read_text(path, "labels", _MAX_BYTES)))
     except ValidationError as error:
-        first = error.errors()[0]
-        where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"]).lstrip(".")
         raise InputError(
-            f"'{path}' is not COCO JSON ({f'{where}: ' + first['msg'] if where else 'it is no object'}). "
+            f"'{path}' is not COCO JSON: {describe_invalid(error)}. "
             "It needs images, categories, and annotations with a bbox of x, y, width and height."
         ) from error
     except (ValueError, RecursionError) as error:
@@ -141,13 +140,13 @@ def _faults(file: _File) -> Iterator[str]:
     for index, each in enumerate(file.annotations):
         if each.category_id not in categories:
             yield f"annotations[{index}] has category_id {each.category_id}, which is not in categories"
-    # Annotations of images that were cut from the list are usual; none that fits is a fault.
+    # Annotations of unlisted images are common, but at least one must match.
     if file.annotations and not any(each.image_id in images for each in file.annotations):
         yield "no annotation has the image_id of any of the images"
 
 
 def _records(file: _File, image_paths: Sequence[Path], path: Path) -> dict[Path, _Image]:
-    """Each image takes the record whose path has the longest ending in common with its own."""
+    """Match each image file to the COCO record that shares the longest path suffix with it."""
     by_ending = defaultdict(list)
     for image in file.images:
         for ending in _endings(image.file_name):
@@ -162,7 +161,7 @@ def _records(file: _File, image_paths: Sequence[Path], path: Path) -> dict[Path,
         (length, image_path), *others = sorted(claims[image.id], reverse=True)
         if image_path in records or (others and others[0][0] == length):
             raise InputError(
-                f"'{image_path.name}' stands for more than one image in the data or in '{path}'. "
+                f"'{image_path.name}' matches more than one image in the data or in '{path}'. "
                 "Rename them, or put their folders in file_name."
             )
         records[image_path] = image
@@ -170,6 +169,6 @@ def _records(file: _File, image_paths: Sequence[Path], path: Path) -> dict[Path,
 
 
 def _endings(name: str) -> list[tuple[str, ...]]:
-    # macOS stores accents apart from their letters, and editors slip in other kinds of space.
+    # macOS stores accents decomposed, and editors insert non-breaking spaces.
     parts = tuple(unicodedata.normalize("NFKC", name).replace("\\", "/").split("/"))
     return [parts[start:] for start in range(len(parts))]

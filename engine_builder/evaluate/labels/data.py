@@ -1,4 +1,4 @@
-"""The samples of `--data`, without the masks and drawings that lie among them."""
+"""Open the samples of `--data`, and find the label file of each image."""
 
 import os
 import sys
@@ -23,9 +23,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class GroundTruth(Generic[T]):
+    """The labels of a data set, as returned by each format's reader."""
+
     format: str
     path: Path
-    # Image -> its labels, given its height and width as shown. Images that are not here are not scored.
+    # Image -> a function from its displayed (height, width) to its labels. Other images are not scored.
     pictures: Mapping[Path, Callable[[tuple[int, int]], T]]
 
 
@@ -37,12 +39,13 @@ def open_data(
     limit: int | None,
     notes: list[str],
 ) -> Samples:
+    """Open evaluation samples, ignoring masks and drawn results among them. Appends to `notes`."""
     files = list_files(path)
     if path.is_dir():
         files = _only_images(files, path, labels, notes)
     if limit and len(files) > limit:
         files = [files[(2 * index + 1) * len(files) // (2 * limit)] for index in range(limit)]
-    # File by file, so that equal images all stay: each has labels of its own.
+    # Open files one by one to keep duplicate images: each has its own labels.
     parts, skipped = [], {}
     for file in track(list(dict.fromkeys(files)), f"Reading {path}"):
         try:
@@ -61,12 +64,12 @@ def open_data(
 
 
 def image_paths(samples: Samples) -> list[Path]:
-    """Only image files can have labels: frames and arrays have no name to find them by."""
+    """List the samples that are image files. Video frames and arrays cannot have labels."""
     return [file.path for file, _ in samples.items if isinstance(file, ImageFile)]
 
 
 def absolute(path: Path) -> Path:
-    """With links kept: labels lie beside the link to an image, not beside its target."""
+    """Make a path absolute without resolving symlinks: labels are next to the link, not its target."""
     return Path(os.path.normpath(path.absolute()))
 
 
@@ -84,7 +87,7 @@ def _only_images(files: list[Path], root: Path, labels: Path | None, notes: list
 def find_label_files(
     pictures: Sequence[Path], given: Path | None, folders: Sequence[str], endings: Sequence[str]
 ) -> dict[Path, Path]:
-    """Image -> its label file, in the folder `given`, or else in one of the usual `folders`."""
+    """Map each image to its label file, in the folder `given` or else in one of `folders`."""
     found: dict[Path, Path] = {}
     owners: dict[Path, Path] = {}
     taken = set(map(absolute, pictures))
@@ -111,13 +114,14 @@ def common_folder(files: Sequence[Path]) -> Path:
 
 
 def _below(folder: Path, image_path: Path) -> Iterator[Path]:
-    """The labels may repeat any number of the image's innermost folders."""
+    """Yield `folder` joined with each suffix of the image's folder path, longest first."""
     parts = image_path.parent.parts[1:]
     for start in range(len(parts) + 1):
         yield folder.joinpath(*parts[start:])
 
 
 def _around(image_path: Path, folders: Sequence[str]) -> Iterator[Path]:
+    """Yield the folders where common data set layouts keep an image's labels."""
     parts = image_path.parent.parts
     marks = [index for index, part in enumerate(parts) if part.lower() in IMAGE_FOLDERS]
     for name in folders:
@@ -125,7 +129,7 @@ def _around(image_path: Path, folders: Sequence[str]) -> Iterator[Path]:
             yield Path(*parts[: marks[-1]], name, *parts[marks[-1] + 1 :])
         yield image_path.parent / name
     yield image_path.parent
-    # Images in a folder of any name, beside the labels' folder. With images/ there, those are its labels.
+    # Try sibling label folders, unless there is an images/ folder that they belong to.
     above = image_path.parent.parent
     if not any((above / name).is_dir() for name in (*IMAGE_FOLDERS, "JPEGImages")):
         yield from (above / name for name in folders)

@@ -1,4 +1,4 @@
-"""Classes of pixels from mask PNGs."""
+"""Read ground-truth segmentation masks from PNG files."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,6 +17,7 @@ from quantrt.vision.tasks.segmentation import IGNORED
 def read_masks(
     given: Path | None, pictures: Sequence[Path], labels: Sequence[str], notes: list[str]
 ) -> GroundTruth[Array] | None:
+    """Find the masks of the given images. Returns None if there are none."""
     files = find_label_files(pictures, given, MASK_FOLDERS, [".png", ".PNG", "_mask.png"])
     if not files:
         return None
@@ -33,7 +34,7 @@ def read_masks(
 
 
 def read_mask(path: Path, class_count: int) -> Array:
-    """A `class_count` of 0 allows any class."""
+    """Read a PNG of class ids. A `class_count` of 0 allows any id."""
     try:
         with Image.open(path, formats=["PNG"]) as image:
             values = np.asarray(image).astype(np.uint16)
@@ -42,7 +43,7 @@ def read_mask(path: Path, class_count: int) -> Array:
     if values.ndim == 3:
         if values.shape[2] > 2 and np.ptp(values[..., :3], axis=2).any():
             raise InputError(
-                f"The mask '{path}' is in colour, and colours name no classes. "
+                f"The mask '{path}' is in colour, which cannot be mapped to classes. "
                 "Save it as a palette or grey PNG whose values are class numbers."
             )
         values = values[..., 0]

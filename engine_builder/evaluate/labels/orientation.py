@@ -1,4 +1,4 @@
-"""Labels of images with an EXIF rotation: some tools label the stored pixels, others the shown ones."""
+"""Align labels with EXIF-rotated images. Some tools label the stored pixels, others the displayed ones."""
 
 from pathlib import Path
 
@@ -30,7 +30,7 @@ _AMBIGUOUS = (
 def label_orientation(
     picture: Path, shown_hw: tuple[int, int], labelled_hw: tuple[int, int], origin: Path, notes: list[str]
 ) -> Orientation:
-    """What brings labels made at `labelled_hw` onto the image as it is shown."""
+    """Return the transform that maps labels made at `labelled_hw` onto the displayed image."""
     turn = _exif_orientation(picture)
     if labelled_hw == shown_hw:
         if turn != _UPRIGHT and (not turn[0] or shown_hw[0] == shown_hw[1]) and _AMBIGUOUS not in notes:
@@ -60,5 +60,5 @@ def _exif_orientation(path: Path) -> Orientation:
     try:
         with Image.open(path) as image:
             return _ORIENTATIONS.get(image.getexif().get(_EXIF_ORIENTATION, 1), _UPRIGHT)
-    except Exception:  # Damaged metadata turns nothing when the image is read, either.
+    except Exception:  # The image reader ignores damaged metadata too.
         return _UPRIGHT

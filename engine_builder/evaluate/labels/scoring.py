@@ -1,4 +1,4 @@
-"""Scoring a bundle and its source against labels, with bootstrap confidence intervals."""
+"""Find ground truth, and score a bundle and its source on it with bootstrap confidence intervals."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -34,7 +34,7 @@ class _Reader(NamedTuple):
 def find_ground_truth(
     pipeline: Pipeline | None, data: Path, pictures: Sequence[Path], given: Path | None, notes: list[str]
 ) -> GroundTruth[Any] | None:
-    """The labels at `given`, or those that lie where labels usually do."""
+    """Read the labels at `given`, or search the usual locations. Appends to `notes`."""
     if given and not given.exists():
         raise InputError(f"The labels '{given}' do not exist. Give a COCO JSON file, or a folder.")
     task = task_of(pipeline.spec.decoder if pipeline else None)
@@ -88,6 +88,8 @@ def _near(data: Path, images: Sequence[Path], given: Path | None) -> list[Path]:
 
 
 class Scorer:
+    """Accumulates the labelled scores of the source and the bundle, image by image."""
+
     def __init__(self, pipeline: Pipeline, truth: GroundTruth[Any]) -> None:
         self._pipeline, self._truth = pipeline, truth
         self._decoder = pipeline.decoder()
@@ -119,6 +121,7 @@ class Scorer:
 
 
 def paired_scores(source: Metric, bundle: Metric, pictures: int) -> list[Score]:
+    """Score both models and their difference, with 95% intervals from a paired bootstrap."""
     rng, evenly = np.random.default_rng(0), np.full(pictures, 1 / pictures)
     rounds = [np.ones((1, pictures), np.int64)]
     if pictures >= _MIN_IMAGES:
@@ -139,7 +142,7 @@ def paired_scores(source: Metric, bundle: Metric, pictures: int) -> list[Score]:
 
 
 def _estimate(values: Array, bounds: tuple[int, int]) -> Estimate:
-    """The first of `values` is of the data as it is."""
+    """Compute a confidence interval. `values` holds the actual score, then the bootstrap scores."""
     value, draws = float(values[0]), values[1:][np.isfinite(values[1:])]
     if not len(draws):
         return Estimate(value=round(value, 2))

@@ -1,4 +1,4 @@
-"""Boxes from YOLO text labels: a file for each image, a line for each object."""
+"""Read ground-truth boxes from YOLO text labels: one file per image, one line per object."""
 
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -18,14 +18,15 @@ from quantrt.vision.tasks.average_precision import Objects
 
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "data.yaml", "dataset.yaml", "data.yml")
 _MAX_CLASSES = 100_000
-_SLACK = 0.05  # Tools let boxes stand a little over the edge.
+_SLACK = 0.05  # Labelling tools let boxes extend slightly past the edge.
 
-Row = tuple[int, Array]  # A class, and corners as shares of the image.
+Row = tuple[int, Array]  # A class id and normalized xyxy corners.
 
 
 def read_yolo(
     given: Path | None, pictures: Sequence[Path], labels: Sequence[str], notes: list[str]
 ) -> GroundTruth[Objects] | None:
+    """Read the boxes of the given images. Returns None if no image has a label file."""
     files = find_label_files(pictures, given, ["labels"], [".txt", ".TXT"])
     if not files:
         return None
@@ -39,6 +40,7 @@ def read_yolo(
 
 
 def read_rows(path: Path, class_count: int) -> list[Row]:
+    """Parse a label file. Polygons become their bounding boxes."""
     rows = []
     for number, line in enumerate(read_text(path, "labels").split("\n"), 1):
         if words := unicodedata.normalize("NFKC", line).replace("\ufeff", "").partition("#")[0].split():
@@ -56,7 +58,7 @@ def _row(words: Sequence[str], class_count: int) -> Row:
     try:
         class_id, *rest = (float(word.replace(",", ".")) for word in words)
     except ValueError:
-        raise ValueError("is not numbers with spaces between them") from None
+        raise ValueError("is not space-separated numbers") from None
     values = np.array(rest)
     if len(values) < 4 or len(values) % 2:
         raise ValueError(f"has {count(len(words), 'number')}")
@@ -67,7 +69,7 @@ def _row(words: Sequence[str], class_count: int) -> Row:
     points = values.reshape(-1, 2)
     if len(points) == 2:
         return int(class_id), np.concatenate([points[0] - points[1] / 2, points[0] + points[1] / 2])
-    return int(class_id), np.concatenate([points.min(axis=0), points.max(axis=0)])  # An outline.
+    return int(class_id), np.concatenate([points.min(axis=0), points.max(axis=0)])  # A polygon.
 
 
 def _objects(rows: Sequence[Row], classes: Mapping[int, int], shown_hw: tuple[int, int]) -> Objects:
@@ -77,7 +79,7 @@ def _objects(rows: Sequence[Row], classes: Mapping[int, int], shown_hw: tuple[in
 
 
 def _classes(folder: Path, labels: Sequence[str], notes: list[str]) -> tuple[int, dict[int, int]]:
-    """How many classes the files may use, and the bundle's class for each that it has."""
+    """Return the number of valid class ids, and their mapping to the bundle's classes."""
     # Up to the root of the data set, as in ROOT/labels/val and ROOT/val/labels.
     places = [folder, *folder.parents][: 3 if "labels" in folder.parts[-2:] else 2]
     for file in (place / name for place in places for name in _NAME_FILES):

@@ -1,1 +1,1 @@
-"""The verdict for people: `report.html`, and Markdown for CI."""
+"""Accuracy reports: `report.html`, and Markdown for CI."""

@@ -1,4 +1,4 @@
-"""HTML as a tree, so that no name can become markup."""
+"""Build HTML as an element tree, so that user text is always escaped."""
 
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
@@ -11,7 +11,7 @@ _MAX_TEXT = 600
 
 
 def tag(name: str, /, *children: Content, **attributes: object) -> Element:
-    """`class_` and `aria_label` stand for `class` and `aria-label`. None is left out."""
+    """Create an element. `class_` and `aria_label` become `class` and `aria-label`; None is skipped."""
     element = Element(
         name, {key.rstrip("_").replace("_", "-"): _text(str(value)) for key, value in attributes.items()}
     )

@@ -1,4 +1,4 @@
-"""The words and table rows that the HTML and the Markdown share."""
+"""Text and table rows shared by the HTML and Markdown reports."""
 
 from engine_builder.ir.sqnr import IDENTICAL_DB
 from quantrt.bundle.manifest import Manifest, Measure
@@ -9,17 +9,17 @@ MEANINGS = {
     "matched_boxes": "Share of the source's boxes that the bundle finds too",
     "confirmed_boxes": "Share of the bundle's boxes that the source finds too",
     "recall": "Share of the source's boxes that stay over the serving threshold",
-    "box_iou": "Mean overlap of matched boxes",
-    "score_drift": "How far the scores of matched boxes moved",
-    "mask_iou": "Mean overlap of the masks of matched boxes",
-    "top1_agreement": "Share of images with the same best class, weighted by its lead",
-    "top_score_error": "How far the best class's score moved",
+    "box_iou": "Mean IoU of matched boxes",
+    "score_drift": "Score change of matched boxes",
+    "mask_iou": "Mean IoU of the masks of matched boxes",
+    "top1_agreement": "Share of images with the same top-1 class, weighted by its margin",
+    "top_score_error": "Score change of the top-1 class",
     "pixel_agreement": "Share of pixels with the same class",
-    "class_iou": "Overlap of the two masks, averaged over classes",
-    "foreground_iou": "Overlap of all but the largest class",
-    "sqnr_db": "Signal over noise of the worst raw output",
+    "class_iou": "IoU of the two masks, averaged over classes",
+    "foreground_iou": "IoU of all but the largest class",
+    "sqnr_db": "Signal-to-quantization-noise ratio of the worst raw output",
 }
-MEASURE_HEADINGS = ("Measure", "Value", "Limit", "Result")
+MEASURE_HEADINGS = ("Measure", "Value", "Threshold", "Result")
 CHANGE_HEADINGS = ("Change", "Kind", "Nodes", "Output SQNR")
 
 

@@ -16,10 +16,10 @@ _MAX_SIDE = 480
 
 
 def images_section(worst: Sequence[Comparison] | None, labels: Sequence[str]) -> Element:
-    """`worst` is None where the user's data must stay out."""
+    """Render the images that differ most. `worst` is None if user data must be omitted."""
     title = "Worst images"
     if worst is None:
-        return section(title, remark("Left out, as --no-probe keeps your data out of the bundle."))
+        return section(title, remark("Omitted because --no-probe keeps your data out of the bundle."))
     pairs = [_pair(each, each.sample.rgb, labels) for each in worst if each.sample.rgb is not None]
     if not pairs:
         return section(title, remark("The gate compared no images."))

@@ -1,4 +1,4 @@
-"""The charts of error by layer, and of ranges over their histograms."""
+"""Charts of per-layer quantization sensitivity, and of activation ranges over their histograms."""
 
 import math
 from collections.abc import Sequence
@@ -16,9 +16,9 @@ _MAX_SPAN_DB = 60
 
 
 def error_section(solution: Solution) -> Element:
-    title = "Error by layer"
+    title = "Layer sensitivity"
     if not solution.harms:
-        return section(title, remark("Not measured: that takes an INT8 build with --calib."))
+        return section(title, remark("Not measured: this needs an INT8 build with --calib."))
     decibels = {name: _decibels(harm) for name, harm in solution.harms.items()}
     in_int8, worst = set(solution.plan.nodes), sorted(decibels, key=decibels.__getitem__)
     harms = {name: 10 ** (-own / 10) for name, own in decibels.items()}
@@ -35,12 +35,12 @@ def error_section(solution: Solution) -> Element:
     return section(
         title,
         remark(
-            "The outputs' signal-to-noise ratio with only that layer in INT8, from the first layer to the "
+            "Output SQNR with only that layer in INT8, from the first layer to the "
             "last. Taller is worse."
-            + ("" if in_int8 >= decibels.keys() else " Orange layers went back to float.")
+            + ("" if in_int8 >= decibels.keys() else " Orange layers fell back to float.")
         ),
         _error_chart(decibels, in_int8),
-        table(("Worst layers", "Alone", "Share of the error", "Runs in"), rows),
+        table(("Most sensitive layers", "SQNR", "Share of the error", "Runs in"), rows),
     )
 
 
@@ -50,7 +50,7 @@ def _decibels(harm: float) -> float:
 
 def _error_chart(decibels: dict[str, float], in_int8: set[str]) -> Element:
     names, step = list(decibels), math.ceil(len(decibels) / _MAX_BARS)
-    # Where there are too many layers, a bar shows the worst of its run.
+    # Where there are too many layers, a bar shows the worst of several neighbours.
     shown = [min(names[at : at + step], key=decibels.__getitem__) for at in range(0, len(names), step)]
     top = 10 * math.floor(min(decibels.values()) / 10)
     span = min(_MAX_SPAN_DB, 10 * math.ceil(max(decibels.values()) / 10 + 0.5) - top)
@@ -62,7 +62,7 @@ def _error_chart(decibels: dict[str, float], in_int8: set[str]) -> Element:
             tag("rect", tip, x=x + 0.1, y=f"{y:.1f}", width=0.8, height=f"{span - y:.1f}", class_=kind)
         )
     axis = tag("div", *(tag("span", f"{top + y} dB") for y in range(0, span + 1, 10)), class_="axis")
-    return tag("div", axis, _svg(marks, len(shown), span, "Error by layer"), class_="chart")
+    return tag("div", axis, _svg(marks, len(shown), span, "Layer sensitivity"), class_="chart")
 
 
 def ranges_section(solution: Solution) -> Element:
@@ -73,12 +73,12 @@ def ranges_section(solution: Solution) -> Element:
     edges = sorted(scales, key=lambda edge: _decibels(solution.harms.get(edge.node, 0)))[:_MAX_RANGES]
     names = {edge: tensors[edge].name for edge in edges}
     which = f"The {len(edges)} of {len(scales)} ranges " + (
-        "that do most harm." if solution.harms else "that come first."
+        "of the most sensitive layers." if solution.harms else "that come first."
     )
     if not solution.statistics:
         rows = [[tag("code", names[e]), f"±{127 * scales[e].scale:.4g}", scales[e].origin] for e in edges]
         return section(
-            title, remark(f"{which} Histograms take --calib."), table(("Tensor", "Range", "Origin"), rows)
+            title, remark(f"{which} Histograms need --calib."), table(("Tensor", "Range", "Origin"), rows)
         )
     cards = [
         _range_card(edge.node or "output", names[edge], scales[edge], solution.statistics.get(names[edge]))

@@ -1,4 +1,4 @@
-"""The verdict as Markdown, for a CI summary or a pull request."""
+"""Markdown reports, for a CI summary or a pull request."""
 
 import html
 import re
@@ -49,13 +49,14 @@ def evaluation_markdown(evaluation: Evaluation) -> str:
 
 
 def write_markdown(path: Path, text: str) -> None:
-    if path.exists() and not (path.is_file() or path.is_dir()):  # A pipe or terminal is not to be replaced.
+    if path.exists() and not (path.is_file() or path.is_dir()):  # Do not rename over a pipe or terminal.
         path.write_bytes(text.encode())
     else:
         write_whole(path, text.encode())
 
 
 def escape(text: str) -> str:
+    """Escape text for one line of Markdown, so that it cannot become markup, a link or a mention."""
     one_line = printable(text).replace("\n", " ")
     return html.escape(_MARKUP.sub(r"\\\g<0>", one_line), quote=False)
 
@@ -65,7 +66,7 @@ def _verdict(name: str, accuracy: Accuracy) -> list[str]:
     if accuracy.measures:
         blocks.append(table(MEASURE_HEADINGS, [measure_cells(measure) for measure in accuracy.measures]))
     if accuracy.blamed_layers:
-        blocks.append(f"Most to blame: {escape(', '.join(accuracy.blamed_layers))}")
+        blocks.append(f"Most sensitive layers: {escape(', '.join(accuracy.blamed_layers))}")
     if accuracy.advice:
         blocks += ["What to try:", bullets(accuracy.advice)]
     return blocks

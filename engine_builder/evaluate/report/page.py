@@ -1,4 +1,4 @@
-"""`report.html`: one file that needs no network and no script."""
+"""Render `report.html`: a single file that needs no network and no script."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _MAX_NAMES, _MAX_CLASSES, _MAX_REASONS = 40, 12, 20
 
 
 def render_report(manifest: Manifest, solution: Solution, worst: Sequence[Comparison] | None) -> str:
-    """`worst` is None where the user's data must stay out."""
+    """Render a bundle's report. `worst` is None if user data must be omitted."""
     name, style = Path(manifest.source.path).name, Element("style")
     style.text = Path(__file__).with_name("report.css").read_text(encoding="utf-8")
     head = tag(
@@ -59,7 +59,7 @@ def _verdict(accuracy: Accuracy) -> Element:
     if accuracy.measures:
         parts.append(table(facts.MEASURE_HEADINGS, map(_measure_row, accuracy.measures)))
     if accuracy.blamed_layers:
-        parts += [tag("h3", "Most to blame"), name_list(accuracy.blamed_layers, _MAX_NAMES)]
+        parts += [tag("h3", "Most sensitive layers"), name_list(accuracy.blamed_layers, _MAX_NAMES)]
     if accuracy.advice:
         parts += [tag("h3", "What to try"), tag("ul", *(tag("li", advice) for advice in accuracy.advice))]
     if classes := sorted(accuracy.class_agreement.items(), key=lambda item: item[1])[:_MAX_CLASSES]:
@@ -67,7 +67,7 @@ def _verdict(accuracy: Accuracy) -> Element:
             [tag("code", label), tag("span", tag("meter", value=iou), f" {iou:.3f}")]
             for label, iou in classes
         ]
-        parts.append(table(("Classes that agree least", "Overlap with the source"), rows))
+        parts.append(table(("Classes that agree least", "IoU with the source"), rows))
     return tag("section", *parts)
 
 
@@ -90,9 +90,7 @@ def _changes(manifest: Manifest) -> Element:
         for change in manifest.changes
     ]
     rows.append([tag("b", "The bundle against the source"), "", "", facts.show_sqnr(manifest.output_sqnr_db)])
-    how = (
-        f"The outputs' signal-to-noise ratio under each change, on {manifest.measured_on}. Higher is closer."
-    )
+    how = f"Output SQNR of each change, measured on {manifest.measured_on}. Higher is better."
     return section("What changed", remark(how), table(facts.CHANGE_HEADINGS, rows))
 
 
@@ -102,9 +100,9 @@ def _float_layers(manifest: Manifest) -> Element:
         by_reason[why].append(name)
     parts = []
     for why, names in list(by_reason.items())[:_MAX_REASONS]:
-        parts += [tag("h3", f"{count(len(names), 'layer')}, as {why}"), name_list(names, _MAX_NAMES)]
+        parts += [tag("h3", f"{count(len(names), 'layer')}, because {why}"), name_list(names, _MAX_NAMES)]
     if len(by_reason) > _MAX_REASONS:
         parts.append(remark("The others are in manifest.json."))
     int8 = manifest.precision is Precision.INT8
-    otherwise = "None: every Conv, Gemm and MatMul is in INT8." if int8 else "All, as --precision asks."
+    otherwise = "None: every Conv, Gemm and MatMul is in INT8." if int8 else "All, because of --precision."
     return section("Layers in float", *(parts or [remark(otherwise)]))

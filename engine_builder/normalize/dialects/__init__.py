@@ -1,1 +1,1 @@
-"""Readers that turn each way of spelling quantization into a float graph plus ranges."""
+"""Passes that convert each quantization dialect to a float graph plus ranges."""

@@ -1,7 +1,7 @@
-"""Q/DQ on activations, in any type and with any scale, to real values on a known grid.
+"""Remove Q/DQ nodes of any type and scale from activations, and record their ranges.
 
-Every integer tensor is followed as the float tensor that it stands for. Operators that ran on the codes
-run on those values instead, and a quantizer's saturation becomes a clamp.
+Each integer tensor is tracked as the float tensor that it represents. Operators that ran on the integers run
+on those floats instead, and a quantizer's saturation becomes a clamp.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,10 @@ _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 
 
 def lift_activations(model: FloatModel) -> dict[str, Grid]:
-    """Q ... DQ -> a clamp, which is exact but for the rounding. Returns the grids, by tensor name."""
+    """Replace Q ... DQ with a clamp. Exact except for rounding.
+
+    Mutates `model` and returns the grids by tensor name.
+    """
     lifter = _Lifter(model)
     for node in list(model.graph.nodes):
         lifter.visit(node)
@@ -82,14 +85,14 @@ class _Lifter:
             self.editor.add_node("Cast", f"{output.name}/Cast", [whole], [output], to=onnx_type(codes.dtype))
 
     def _plain(self, tensor: gs.Tensor, dtype: np.dtype[Any]) -> Codes:
-        """Integers that no Q made stand for themselves."""
+        """Describe integers that do not come from a Q: scale 1, zero point 0."""
         real = self.editor.add("Cast", f"{tensor.name}/float", [tensor], to=onnx.TensorProto.FLOAT)
         return Codes(
             real, np.ones((), np.float32), np.zeros((), np.float32), code_limits(dtype), dtype, tensor.name
         )
 
     def _coded_by(self, node: gs.Node, codes: Codes) -> Codes:
-        """`codes` with the scale and zero point of a Q or DQ node."""
+        """Return `codes` with the scale and zero point of a Q or DQ node."""
         scale, zero = node.inputs[1], optional_input(node, 2)
         known = self.types.get(node.outputs[0].name)
         rank = len(known.shape) if known and known.shape else 0
@@ -164,7 +167,7 @@ class _Lifter:
         substitute(self.graph, result, codes.real)
 
     def _recode(self, codes: Codes, wanted: Codes) -> gs.Tensor:
-        """The values that the same codes stand for under another scale and zero point."""
+        """Add nodes that reinterpret the same integers with the scale and zero point of `wanted`."""
         (scale, zero), (new_scale, new_zero) = codes.constants(), wanted.constants()
         return self._affine(codes.real, wanted.origin, new_scale / scale, (zero - new_zero) * new_scale)
 
@@ -176,7 +179,7 @@ class _Lifter:
         return real
 
     def _count(self, codes: Codes, name: str) -> gs.Tensor:
-        """The integers themselves, as floats."""
+        """Add nodes that compute the integer values, as floats."""
         scale, zero = codes.constants()
         if codes.origin in self.raw:
             return codes.real
@@ -210,7 +213,7 @@ class _Lifter:
             node.inputs[0] = self._count(codes, source.name)
 
     def _move(self, node: gs.Node) -> None:
-        """Run on the real values an operator that ran on the codes."""
+        """Rewrite an operator that ran on integers to run on their real values."""
         data = _data_slots(node)
         codes = next(
             self.codes[t.name] for slot, t in enumerate(node.inputs) if slot in data and t.name in self.codes
@@ -246,7 +249,7 @@ class _Lifter:
         return codes.real if codes.reads_like(like) else self._recode(codes, like)
 
     def _restore(self, node: gs.Node, index: int) -> None:
-        """Give an operator that needs the integers themselves what it had."""
+        """Recompute the original integers for an operator that needs them."""
         name = node.inputs[index].name
         if name not in self.raw:
             codes = self.codes[name]
@@ -255,7 +258,7 @@ class _Lifter:
 
 
 def _data_slots(node: gs.Node) -> Sequence[int]:
-    """The inputs that a node only picks from, if it can run on real values as well as on their codes."""
+    """Return the inputs that a node only selects from, and so can take as real values."""
     if node.op in ("Concat", "Max", "Min"):
         return range(len(node.inputs))
     if node.op in ("Pad", "Where"):

@@ -1,4 +1,4 @@
-"""An integer tensor, described by the real values that it stands for."""
+"""Describe quantized integer tensors by their real values, and recover the scale of integer outputs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ _COMPARED_DEPTH = 8
 
 @dataclass(frozen=True)
 class Codes:
-    """The integers `real / scale + zero`."""
+    """A quantized tensor: the integers `real / scale + zero`."""
 
     real: gs.Tensor
     scale: Array | gs.Variable
@@ -29,7 +29,7 @@ class Codes:
     aligned: bool = True
 
     def ends(self) -> Array | None:
-        """Each channel's lowest value, then its highest. None without usable constant scales."""
+        """Return [lows, highs] of the real range per channel, or None without usable constant scales."""
         if not isinstance(self.scale, np.ndarray) or self.zero is None or not usable(self.scale).all():
             return None
         return np.sort(
@@ -46,7 +46,7 @@ class Codes:
         return Grid(float(ends.min()), float(ends.max()), step, self.origin, merged=bool(np.ptp(self.scale)))
 
     def constants(self) -> tuple[Array, Array]:
-        """The scale and the zero point, for arithmetic on the integers themselves."""
+        """Return the scale and zero point. Raises if they are not usable constants."""
         if self.zero is None or self.ends() is None or not (self.aligned or np.size(self.scale) == 1):
             raise InputError(
                 f"Cannot normalize '{self.origin}': its integers are used as numbers or with another "
@@ -55,7 +55,7 @@ class Codes:
         return self.scale, self.zero
 
     def reads_like(self, other: "Codes") -> bool:
-        """True if the same integers stand for the same values in both."""
+        """Check whether both have the same scale and zero point."""
         if isinstance(self.scale, np.ndarray) and isinstance(other.scale, np.ndarray):
             same_scale = np.array_equal(self.scale.ravel(), other.scale.ravel(), equal_nan=True)
         else:
@@ -66,7 +66,7 @@ class Codes:
 
 
 def _computed_alike(first: Any, second: Any, depth: int) -> bool:
-    """Exporters may write the nodes behind a run-time scale once for Q and again for DQ."""
+    """Compare two subgraphs. Exporters may duplicate a run-time scale's nodes for Q and DQ."""
     if first is second:
         return True
     if isinstance(first, gs.Constant) and isinstance(second, gs.Constant):
@@ -83,7 +83,7 @@ def _computed_alike(first: Any, second: Any, depth: int) -> bool:
 
 
 def rounding_parameters(tensor: gs.Tensor) -> tuple[float, int] | None:
-    """(scale, zero point), if `tensor` is Round(x / scale) with or without a whole number added."""
+    """Return (scale, zero point) if `tensor` is Round(x / scale) plus an optional integer."""
     zero = 0.0
     if (add := produced_by(tensor, "Add")) and (offset := _scalar(add.inputs[1])) is not None:
         tensor, zero = add.inputs[0], offset
@@ -94,7 +94,7 @@ def rounding_parameters(tensor: gs.Tensor) -> tuple[float, int] | None:
 
 
 def output_coding(output: gs.Tensor) -> tuple[float, int] | None:
-    """What the integers of a graph output stand for."""
+    """Return (scale, zero point) of a quantized graph output, or None."""
     cast = produced_by(output, "Cast")
     clip = produced_by(cast.inputs[0], "Clip") if cast else None
     return rounding_parameters(clip.inputs[0]) if clip else None

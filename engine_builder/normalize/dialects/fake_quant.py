@@ -12,7 +12,10 @@ _OPS = ("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinM
 
 
 def lower_fake_quant(graph: gs.Graph) -> list[str]:
-    """FakeQuantWithMinMax* -> Q, Clip, DQ on TensorFlow's nudged range. Exact, but for ties in rounding."""
+    """Rewrite FakeQuantWithMinMax* as Q, Clip, DQ on TensorFlow's nudged range.
+
+    Exact except for rounding ties. Mutates `graph`.
+    """
     editor = Editor(graph)
     nodes = [node for node in graph.nodes if node.op in _OPS]
     for node in nodes:

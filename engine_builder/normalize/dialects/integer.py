@@ -22,7 +22,10 @@ from quantrt.tensors import Array
 
 
 def expand_integer_products(graph: gs.Graph) -> list[str]:
-    """ConvInteger, MatMulInteger and their fused forms -> DQ and the float operator. Exact."""
+    """Rewrite ConvInteger, MatMulInteger and their fused forms as DQ and a float operator.
+
+    Exact. Mutates `graph`.
+    """
     editor, expanded = Editor(graph), []
     for node in list(graph.nodes):
         if node.op in ("ConvInteger", "MatMulInteger"):
@@ -49,7 +52,7 @@ def _expand_fused(e: Expansion) -> None:
 
 
 def _expand_product(editor: Editor, node: gs.Node) -> None:
-    """Each operand takes its own scale out of the multipliers that follow the product."""
+    """Move each operand's scale from the Mul nodes after the product into a DQ before it."""
     bias = _take_run_time_bias(editor.graph, node)
     chain, factors = _multipliers(editor.graph, node)
     scales = [_take_scale(editor, node, index, factors) for index in (0, 1)]
@@ -75,7 +78,7 @@ def _expand_product(editor: Editor, node: gs.Node) -> None:
 
 
 def _take_run_time_bias(graph: gs.Graph, node: gs.Node) -> gs.Tensor | None:
-    """Early ONNX Runtime adds Cast(Floor(bias / scales)) to the product. Removes that, returns the bias."""
+    """Remove the Cast(Floor(bias / scales)) that early ONNX Runtime adds, and return the bias."""
     add = sole_consumer(graph, node.outputs[0])
     if add is None or add.op != "Add" or add.inputs[0] is not node.outputs[0]:
         return None
@@ -91,7 +94,7 @@ def _take_run_time_bias(graph: gs.Graph, node: gs.Node) -> gs.Tensor | None:
 
 
 def _multipliers(graph: gs.Graph, node: gs.Node) -> tuple[list[gs.Node], list[gs.Tensor]]:
-    """The product with the Cast and the Muls by scales after it, and all that those multiply by."""
+    """Return the chain of the product, its Cast and its Mul nodes, and the factors they apply."""
     chain, factors = [node], list[gs.Tensor]()
     wanted = [_scale_of(operand) for operand in node.inputs[:2]]
     while (step := sole_consumer(graph, chain[-1].outputs[0])) is not None:
@@ -109,7 +112,7 @@ def _multipliers(graph: gs.Graph, node: gs.Node) -> tuple[list[gs.Node], list[gs
 
 
 def _factors(tensor: gs.Tensor, scales: list[gs.Tensor | None]) -> list[gs.Tensor] | None:
-    """`tensor` as a product of constants and `scales`, if it is one."""
+    """Factor `tensor` into constants and `scales`, or return None."""
     if isinstance(tensor, gs.Constant) or any(tensor is scale for scale in scales):
         return [tensor]
     if (product := produced_by(tensor, "Mul")) is None:
@@ -119,7 +122,7 @@ def _factors(tensor: gs.Tensor, scales: list[gs.Tensor | None]) -> list[gs.Tenso
 
 
 def _scale_of(codes: gs.Tensor) -> gs.Tensor | None:
-    """The scale that made an activation's codes."""
+    """Find the scale that an activation was quantized with."""
     while (maker := producer(codes)) is not None and selected_inputs(maker):
         codes = maker.inputs[0]
     if maker is None or maker.op not in (QUANTIZE, DYNAMIC_QUANTIZE):
@@ -147,7 +150,7 @@ def _take_scale(editor: Editor, node: gs.Node, index: int, factors: list[gs.Tens
 
 
 def _channel_vector(node: gs.Node, constants: list[gs.Constant]) -> Array | None:
-    """The constants' product as one scale, or one for each output channel, if it is that."""
+    """Multiply the constants into a per-tensor or per-channel scale, or return None."""
     product = np.ones((), np.float32)
     for constant in constants:
         product = product * constant.values

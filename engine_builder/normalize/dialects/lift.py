@@ -1,4 +1,4 @@
-"""A graph that spells all its quantization as Q/DQ, lifted into a FloatModel."""
+"""Convert a graph whose quantization is all Q/DQ to a FloatModel."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -18,7 +18,10 @@ from quantrt.tensors import Array
 
 
 def lift(graph: gs.Graph, steps: Mapping[str, Array]) -> FloatModel:
-    """Takes over `graph`, whose constants are float and `steps` apart. Activations are no longer rounded."""
+    """Convert a graph to a FloatModel, removing the rounding of activations. Mutates `graph`.
+
+    Its constants must already be float, with their scales in `steps`.
+    """
     model = FloatModel(graph)
     grids = lift_activations(model)
     left = next((node for node in graph.nodes if is_quantization(node)), None)
@@ -39,7 +42,7 @@ def lift(graph: gs.Graph, steps: Mapping[str, Array]) -> FloatModel:
 
 
 def _key_by_edge(model: FloatModel, grids: dict[str, Grid]) -> None:
-    """Hand each grid to the inputs that read it, also through nodes that keep values in its range."""
+    """Assign each grid to its consumers' edges, propagating through nodes that preserve the range."""
     bounds = value_bounds(model.graph)
     for node in model.graph.nodes:
         for slot, tensor in enumerate(node.inputs):
@@ -86,7 +89,7 @@ def _passed_on(node: gs.Node, grids: dict[str, Grid]) -> Grid | None:
 
 
 def with_source_rounding(model: FloatModel, edges: Iterable[Edge]) -> gs.Graph:
-    """A copy of the float graph that rounds at `edges` as the source did, where it had one constant step."""
+    """Copy the float graph, with the source's rounding at those `edges` that had a constant scale."""
     graph = model.graph.copy()
     editor, nodes = Editor(graph), {node.name: node for node in graph.nodes}
     for edge in edges:

@@ -22,13 +22,13 @@ def dequantize(
 
 
 class Expansion:
-    """One fused node on its way to DQ -> float operator -> Q."""
+    """Builds the DQ -> float operator -> Q replacement of one fused node."""
 
     def __init__(self, editor: Editor, node: gs.Node) -> None:
         self.editor, self.node = editor, node
 
     def real(self, codes: int, scale: int, zero_point: int, axis: int = 0) -> gs.Variable:
-        """Dequantize by the node's inputs at these three indexes."""
+        """Add a DQ that reads the node's inputs at these three indexes."""
         inputs = self.node.inputs
         zero = optional_input(self.node, zero_point)
         return dequantize(
@@ -42,7 +42,7 @@ class Expansion:
         return {k: v for k, v in self.node.attrs.items() if k not in ("channels_last", *left_out)}
 
     def bias(self, index: int, *scales: gs.Tensor) -> list[gs.Variable]:
-        """An int32 bias counts in steps of the product of the inputs' scales."""
+        """Dequantize an int32 bias, whose scale is the product of the input scales."""
         steps = optional_input(self.node, index)
         if steps is None:
             return []
@@ -61,7 +61,7 @@ class Expansion:
         return self.add("Transpose", result, perm=[0, *(axis + 1 for axis in axes), 1])
 
     def finish(self, result: gs.Tensor, scale: int | None = None, like: int = 0) -> None:
-        """Quantize `result` by the inputs at `scale` and after it, or give it as it is."""
+        """Replace the node with `result`, quantized by inputs `scale` and `scale + 1` if present."""
         name, output = self.node.name, self.node.outputs[0]
         step = None if scale is None else optional_input(self.node, scale)
         inputs = [result]
@@ -76,7 +76,7 @@ class Expansion:
 
 
 def _code_type(tensor: gs.Tensor) -> np.dtype[Any]:
-    """A missing output zero point has the type of the input's codes."""
+    """Find the input's quantized type, which an output without a zero point shares."""
     while (maker := producer(tensor)) is not None and maker.op != QUANTIZE:
         tensor = maker.inputs[0]
     source = tensor if maker is None else optional_input(maker, 2)
@@ -159,7 +159,10 @@ _EXPANDERS: dict[str, Callable[[Expansion], None]] = {
 
 
 def expand_qoperators(graph: gs.Graph) -> list[str]:
-    """QLinearConv and its kin -> DQ, the float operator, Q. Exact, but for ties in rounding."""
+    """Rewrite QLinearConv and related operators as DQ, a float operator and Q.
+
+    Exact except for rounding ties. Mutates `graph`.
+    """
     editor = Editor(graph)
     nodes = [node for node in graph.nodes if node.op in _EXPANDERS]
     for node in nodes:

@@ -1,4 +1,4 @@
-"""Running a source model so that its outputs can be trusted."""
+"""Work around ONNX Runtime bugs, so that a source model gives reliable reference outputs."""
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -20,12 +20,12 @@ _INTEGER_KERNELS = {
 
 
 def with_safe_kernels(graph: gs.Graph) -> gs.Graph:
-    """The same model, steered around the faults of ONNX Runtime."""
+    """Return an equivalent graph that avoids ONNX Runtime's faulty kernels."""
     return _rounding_in_fp32(without_saturating_kernels(graph))
 
 
 def _rounding_in_fp32(graph: gs.Graph) -> gs.Graph:
-    """ONNX Runtime 1.23, the last for Python 3.10, truncates where it should round FP16 values."""
+    """Quantize FP16 values in FP32. ONNX Runtime 1.23, the last for Python 3.10, truncates them."""
     if not any(map(_quantizes_fp16, graph.nodes)):
         return graph
     graph = graph.copy()
@@ -44,7 +44,7 @@ def _quantizes_fp16(node: gs.Node) -> bool:
 
 
 def without_saturating_kernels(graph: gs.Graph) -> gs.Graph:
-    """The same model with int8 weights on uint8 activations re-expressed as uint8. Exact.
+    """Return a graph whose int8 weights on uint8 activations are converted to uint8. Exact.
 
     ONNX Runtime's uint8-by-int8 kernels overflow on x86 CPUs without VNNI.
     """

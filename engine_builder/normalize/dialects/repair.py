@@ -1,4 +1,4 @@
-"""Q/DQ nodes that exporters wrote wrongly."""
+"""Repair malformed Q/DQ nodes, and reject quantization that cannot be normalized."""
 
 import numpy as np
 import onnx
@@ -14,14 +14,15 @@ _SCALE_ARITHMETIC = ("Div", "Mul", "Max", "Min", "Abs", "Neg", "Identity")
 
 
 def usable(scale: Array) -> Array:
-    """Where a scale can be divided by. A negative one only mirrors the codes."""
+    """Return a mask of the finite, non-zero scales. A negative scale only flips the sign."""
     return np.asarray(np.isfinite(scale) & (np.abs(scale.astype(np.float32)) >= np.finfo(np.float32).tiny))
 
 
 def repair_scale_reductions(graph: gs.Graph) -> list[str]:
-    """Per-channel weight scales reduced over stale axes -> over all but Q's axis. Exact to the training.
+    """Make per-channel weight scales reduce over all axes but Q's. Mutates `graph`.
 
-    tf2onnx transposes the kernel and moves Q's axis, but leaves the reductions as they were.
+    tf2onnx transposes the kernel and moves Q's axis, but leaves the reductions as they were. The result
+    matches the trained model exactly.
     """
     editor, repaired = Editor(graph), []
     for node in graph.nodes:
@@ -53,7 +54,10 @@ def _reductions_behind(tensor: gs.Tensor, depth: int = 6) -> list[gs.Node]:
 
 
 def repair_parameters(graph: gs.Graph) -> list[str]:
-    """A missing or impossible axis, a zero point of another shape, a vendor's domain -> valid ONNX. Exact."""
+    """Fix a missing or invalid axis, a mismatched zero point shape or a vendor domain.
+
+    Exact. Mutates `graph`.
+    """
     editor, repaired = Editor(graph), []
     for node in graph.nodes:
         if node.op not in (QUANTIZE, DEQUANTIZE):
@@ -101,7 +105,7 @@ def _channel_axis(graph: gs.Graph, node: gs.Node) -> int:
 
 
 def _likelier_axis(node: gs.Node, default: int, usual: int) -> int:
-    """Where no axis is written and both fit: ONNX's, unless float weights follow the other's scales."""
+    """Choose between two axes that fit: ONNX's default, unless the weights match `usual` better."""
     weights, scale = _constant_behind(node.inputs[0]), node.inputs[1].values.astype(np.float64)
     if weights is not None and weights.dtype.kind == "f" and usable(scale).all():
         peaks = [
@@ -127,7 +131,7 @@ def _layer_after(node: gs.Node) -> gs.Node | None:
 
 
 def refuse_unreadable(graph: gs.Graph) -> None:
-    """Name the quantization that no reader can take."""
+    """Raise for FP8 or FP4 quantization, and for quantization inside control flow."""
     for node in graph.nodes:
         if node.op in (QUANTIZE, DEQUANTIZE) and _has_float_codes(node):
             raise InputError(

@@ -1,4 +1,4 @@
-"""Quantized constants to float ones, remembering the step between their values."""
+"""Convert quantized constants to float, and keep their scales."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _MOVES = (*RESHAPES, "Transpose", "Cast")
 
 
 def code_type(quantize: gs.Node) -> np.dtype[Any]:
-    """A Q node's output type: its zero point's, else the declared one, else uint8."""
+    """Return a Q node's output type: its zero point's, else `output_dtype`, else uint8."""
     zero = optional_input(quantize, 2)
     if zero is not None and isinstance(zero.dtype, np.dtype):
         return zero.dtype
@@ -32,7 +32,10 @@ def code_limits(dtype: np.dtype[Any]) -> tuple[int, int]:
 
 
 def repair_weight_scales(graph: gs.Graph) -> list[str]:
-    """Zero and non-finite scales on float weights -> the scale of the channel's own range. Lossy."""
+    """Replace zero and non-finite scales on float weights with min-max scales.
+
+    Lossy. Mutates `graph`.
+    """
     repaired = []
     for node in graph.nodes:
         if node.op != QUANTIZE:
@@ -62,18 +65,25 @@ def _dequantizers_after(node: gs.Node) -> list[gs.Node]:
 
 
 def integer_constants(graph: gs.Graph) -> list[str]:
+    """Name the DQ nodes that read a constant."""
     return [
         node.name for node in graph.nodes if node.op == DEQUANTIZE and isinstance(node.inputs[0], gs.Constant)
     ]
 
 
 def store_as_integers(graph: gs.Graph) -> None:
-    """Q of a constant -> its integers, which take a quarter of the memory. Exact."""
+    """Fold Q of a constant into integers, which take a quarter of the memory.
+
+    Exact. Mutates `graph`.
+    """
     _fold_quantizers(graph, {}, (QUANTIZE,))
 
 
 def dequantize_constants(graph: gs.Graph) -> dict[str, Array]:
-    """Q and DQ of constants -> float constants. Exact. Returns the steps of each, shaped to broadcast."""
+    """Fold Q and DQ of constants into float constants. Exact.
+
+    Mutates `graph` and returns each constant's scales, shaped to broadcast over it.
+    """
     steps: dict[str, Array] = {}
     while _fold_quantizers(graph, steps, (QUANTIZE, DEQUANTIZE)):
         moves = [(n.op, n.attrs, n.inputs[0].name, n.outputs[0]) for n in graph.nodes if n.op in _MOVES]
@@ -93,7 +103,7 @@ def _follow(
     shapes: dict[str, Shape],
     steps: dict[str, Array],
 ) -> None:
-    """Move the steps as folding moved the weights."""
+    """Apply a folded reshape or transpose to the weights' scales. Mutates `shapes` and `steps`."""
     own, shape = steps[source], shapes[source]
     if op == "Transpose":
         order = attrs.get("perm", range(len(shape))[::-1])
@@ -149,7 +159,7 @@ def _dequantize(node: gs.Node, counts: Array, scale: Array) -> Array:
 
 
 def _per_element(node: gs.Node, index: int, shape: Shape) -> Array:
-    """The scale or the zero point, as float32 that broadcasts over the data."""
+    """Return the scale or zero point as float32 that broadcasts over the data."""
     given = values_of(optional_input(node, index))
     values = np.zeros((), np.float32) if given is None else given.astype(np.float32)
     if values.size == 1:

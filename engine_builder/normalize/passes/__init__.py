@@ -1,1 +1,1 @@
-"""Rewrites that keep a graph's meaning. Each returns the names of the nodes that it changed."""
+"""Graph rewrites. Each mutates its argument, and most return the names of the nodes they changed."""

@@ -10,9 +10,10 @@ from quantrt.tensors import Array
 
 
 def fold_channel_arithmetic(model: FloatModel) -> list[str]:
-    """Conv or Gemm, then BatchNormalization or Mul, Div, Add, Sub by channel -> the layer alone. Exact.
+    """Fold BatchNormalization and per-channel Mul, Div, Add, Sub into the Conv or Gemm before.
 
-    A trained weight scale is multiplied with its channel, so the integer weights do not change.
+    Exact. Mutates `model`. Trained weight scales are rescaled with their channels, so the integer weights do
+    not change.
     """
     graph, editor, folded = model.graph, Editor(model.graph), []
     for layer in list(graph.nodes):
@@ -46,7 +47,7 @@ def output_channels(layer: gs.Node) -> int:
 
 
 def scale_outputs(model: FloatModel, editor: Editor, layer: gs.Node, factors: Array) -> None:
-    """Multiply each output channel of a layer by its factor."""
+    """Multiply each output channel of a layer by its factor. Mutates `layer` and `model`."""
     if (factors == 1).all():
         return
     weights, edge = layer.inputs[1].values, Edge(layer.name, 1)
@@ -65,13 +66,14 @@ def scale_outputs(model: FloatModel, editor: Editor, layer: gs.Node, factors: Ar
 
 
 def add_to_bias(editor: Editor, layer: gs.Node, offsets: Array) -> None:
+    """Add per-channel offsets to the bias. Mutates `layer`."""
     if offsets.any():
         bias = values_of(optional_input(layer, 2))
         editor.set_values(layer, 2, (offsets + (0 if bias is None else bias.ravel())).astype(np.float32))
 
 
 def _as_affine(node: gs.Node, layer: gs.Node) -> Array | None:
-    """[factors, offsets], one of each for every channel, if `node` computes just that from the layer."""
+    """Express `node` as per-channel [factors, offsets] on the layer's output, or return None."""
     result, channels = layer.outputs[0], output_channels(layer)
     operands = [values_of(tensor) for tensor in node.inputs if tensor is not result]
     constants = [values.astype(np.float64) for values in operands if values is not None]

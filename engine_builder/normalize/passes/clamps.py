@@ -1,4 +1,4 @@
-"""Relu and Clip nodes that do nothing, and those that can be one node."""
+"""Remove redundant Relu and Clip nodes, and merge consecutive ones."""
 
 from collections import defaultdict
 from collections.abc import Container, Mapping
@@ -15,7 +15,7 @@ _UNIT_INTERVAL = ("Sigmoid", "HardSigmoid", "Softmax")
 
 
 def clamp_limits(node: gs.Node) -> Interval | None:
-    """The limits of a Relu, or of a float Clip whose limits are constants."""
+    """Return the limits of a Relu or of a float Clip with constant limits, else None."""
     if node.op == "Relu":
         return 0.0, np.inf
     if node.op != "Clip":
@@ -31,7 +31,7 @@ def clamp_limits(node: gs.Node) -> Interval | None:
 
 
 def set_limits(editor: Editor, node: gs.Node, limits: Interval) -> None:
-    """Make a clamp the simplest node that has these limits, or remove it."""
+    """Turn `node` into the simplest clamp with these limits, or remove it. Mutates the graph."""
     if limits == clamp_limits(node) and limits != EVERYTHING:
         return
     if limits == EVERYTHING:
@@ -49,7 +49,7 @@ def set_limits(editor: Editor, node: gs.Node, limits: Interval) -> None:
 
 
 def value_bounds(graph: gs.Graph) -> dict[str, Interval]:
-    """For each tensor, an interval that its values cannot leave."""
+    """Compute a guaranteed interval for each tensor's values."""
     bounds: dict[str, Interval] = defaultdict(lambda: EVERYTHING)
     for node in graph.nodes:
         if (limits := clamp_limits(node)) is not None:
@@ -68,7 +68,7 @@ def value_bounds(graph: gs.Graph) -> dict[str, Interval]:
 
 
 def remove_redundant_clamps(model: FloatModel) -> None:
-    """Drop the limits of lifted quantizers that their input can never pass. Exact."""
+    """Drop saturation limits that their input can never exceed. Exact. Mutates `model`."""
     editor, bounds = Editor(model.graph), value_bounds(model.graph)
     for node in list(model.graph.nodes):
         if node.name in model.saturations and (limits := clamp_limits(node)) is not None:
@@ -77,7 +77,7 @@ def remove_redundant_clamps(model: FloatModel) -> None:
 
 
 def trim_saturations(model: FloatModel, scales: Mapping[Edge, float]) -> None:
-    """Drop the limits of lifted quantizers that a later clamp, or a Q of `scales`, repeats. Exact."""
+    """Drop saturation limits that a later clamp, or a Q in `scales`, repeats. Exact. Mutates `model`."""
     graph, editor = model.graph, Editor(model.graph)
     # Beyond its interval here, a tensor's value makes no difference.
     relevant: dict[str, list[Interval]] = defaultdict(list)
@@ -106,7 +106,10 @@ def trim_saturations(model: FloatModel, scales: Mapping[Edge, float]) -> None:
 
 
 def merge_clamps(graph: gs.Graph, apart: Container[str] = ()) -> list[str]:
-    """A clamp of a clamp -> one node, which TensorRT can fuse into the layer before it. Exact."""
+    """Merge consecutive clamps into one, which TensorRT can fuse into the previous layer.
+
+    Exact. Mutates `graph`. Nodes named in `apart` are not merged into their predecessor.
+    """
     editor, merged = Editor(graph), []
     for node in list(graph.nodes):
         second = clamp_limits(node)
@@ -138,7 +141,7 @@ def _hull(intervals: list[Interval]) -> Interval:
 
 
 def _without_sides(limits: Interval, inner: Interval) -> Interval:
-    """`limits` less each side that `inner` already keeps to, up to float32 rounding."""
+    """Remove each side of `limits` that `inner` already satisfies, up to float32 rounding."""
     low, high = limits
     return (
         -np.inf if inner[0] >= low - 1e-6 * abs(low) else low,

@@ -1,4 +1,4 @@
-"""What converters from TensorFlow leave behind: pairs of transposes, and a Resize mode."""
+"""Clean up after TensorFlow converters: transpose pairs, and an unsupported Resize mode."""
 
 import onnx_graphsurgeon as gs
 
@@ -12,7 +12,10 @@ _HALF_PIXEL_ROUNDING = {"floor": "round_prefer_ceil", "round_prefer_floor": "cei
 
 
 def replace_tf_resize_mode(graph: gs.Graph) -> list[str]:
-    """Nearest Resize in tf_half_pixel_for_nn, which TensorRT rejects -> half_pixel. Exact."""
+    """Rewrite nearest Resize from tf_half_pixel_for_nn, which TensorRT rejects, to half_pixel.
+
+    Exact. Mutates `graph`.
+    """
     replaced = []
     for node in all_nodes(graph):
         attrs = node.attrs
@@ -26,7 +29,7 @@ def replace_tf_resize_mode(graph: gs.Graph) -> list[str]:
 
 
 def cancel_transposes(model: FloatModel) -> list[str]:
-    """Transpose, pointwise nodes, and the inverse Transpose -> the pointwise nodes. Exact."""
+    """Remove a Transpose and its inverse around pointwise nodes. Exact. Mutates `model`."""
     graph, editor, cancelled = model.graph, Editor(model.graph), []
     untransposed: dict[str, gs.Tensor] = {}
     for node in [node for node in graph.nodes if node.op == "Transpose" and "perm" in node.attrs]:

@@ -1,4 +1,8 @@
-"""Old opsets, which cannot say "per channel"."""
+"""Bring a graph into opsets 13 to 17.
+
+Older opsets have no per-channel quantization, and TensorRT 8 does not parse newer ones. ONNX's converter
+cannot go down past 18, so lowering is implemented here.
+"""
 
 import math
 from collections.abc import Callable
@@ -17,12 +21,12 @@ LOWEST_OPSET = 13
 
 HIGHEST_OPSET = 17
 Types = dict[str, TensorType]
-# Attributes that only 8-bit floats obey.
+# Attributes that apply only to FP8.
 _FP8_ONLY = ("saturate", "round_mode")
 
 
 def raise_opset(graph: gs.Graph) -> list[str]:
-    """Opset 12 or older -> 13, by ONNX's converter. Exact. Returns the nodes that were written anew."""
+    """Convert opset 12 or older to 13. Exact. Mutates `graph` and returns the rewritten nodes."""
     if graph.opset >= LOWEST_OPSET:
         return []
     before = {node.name: (node.op, len(node.inputs), dict(node.attrs)) for node in graph.nodes}
@@ -39,7 +43,7 @@ def raise_opset(graph: gs.Graph) -> list[str]:
 
 
 def _keep_old_resize_coordinates(graph: gs.Graph, *, may_shrink: bool) -> None:
-    """Opset 11 changed Resize's default to half pixels, and the converter does not write the old one."""
+    """Restore Resize's coordinate mode from before opset 11, which ONNX's converter omits."""
     editor = Editor(graph)
     for scope in (graph, *graph.subgraphs(recursive=True)):
         editor.graph = scope
@@ -62,7 +66,7 @@ def _keep_old_resize_coordinates(graph: gs.Graph, *, may_shrink: bool) -> None:
 
 
 def lower_opset(graph: gs.Graph) -> list[str]:
-    """Opset 18 or newer -> 17, if every node has an exact form there; else nothing changes. Exact."""
+    """Convert opset 18 or newer to 17, only if every node has an exact form there. Mutates `graph`."""
     if graph.opset <= HIGHEST_OPSET:
         return []
     lowered = graph.copy()
@@ -76,6 +80,7 @@ def lower_opset(graph: gs.Graph) -> list[str]:
 
 
 def nodes_needing_a_newer_opset(graph: gs.Graph) -> list[str]:
+    """Name the nodes that have no exact form in opset 17."""
     return _lower(graph.copy())[1] if graph.opset > HIGHEST_OPSET else []
 
 
@@ -186,7 +191,7 @@ def _grid_sample(editor: Editor, node: gs.Node, types: Types) -> bool:
 
 
 def _gated(editor: Editor, node: gs.Node, types: Types) -> bool:
-    """Gelu, Mish and Swish are all x times a gate."""
+    """Decompose Gelu, Mish or Swish into x times a gate."""
     x = node.inputs[0]
 
     def apply(op: str, *operands: gs.Tensor | float) -> gs.Variable:

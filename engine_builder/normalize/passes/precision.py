@@ -1,4 +1,4 @@
-"""FP16 graphs."""
+"""Convert FP16 graphs to FP32."""
 
 import numpy as np
 import onnx
@@ -14,9 +14,9 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision")
 
 
 def widen_half_precision(graph: gs.Graph) -> list[str]:
-    """FP16 inside the graph -> FP32, behind the same inputs and outputs. Exact.
+    """Convert FP16 tensors to FP32, keeping the input and output types. Exact. Mutates `graph`.
 
-    Portable scales are float32, and each TensorRT has its own way to put the other layers in FP16.
+    Portable scales are float32, and each TensorRT has its own way to run the other layers in FP16.
     """
     editor, widened = Editor(graph), []
     for node in all_nodes(graph):

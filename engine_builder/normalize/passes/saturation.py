@@ -1,6 +1,6 @@
-"""Which of the source quantizers' saturations the float graph can do without.
+"""Remove the source quantizers' saturation clamps where they have little effect.
 
-A Clip that never acts still keeps TensorRT from fusing a Conv with the Add or the activation after it.
+Even a Clip that never clips stops TensorRT from fusing a Conv with the following Add or activation.
 """
 
 from collections.abc import Iterable
@@ -17,9 +17,10 @@ from quantrt.tensors import Array, Tensors
 
 
 def drop_idle_saturations(model: FloatModel, samples: Iterable[Tensors] | None) -> list[str]:
-    """Remove limits that cut off less than rounding does. Lossy.
+    """Remove limits whose clipping error is below the rounding error. Lossy. Mutates `model`.
 
-    With no data, noise has to tell, and only full symmetric ranges may go: they stand in for no activation.
+    Without data it measures on noise, and removes only full symmetric ranges, which cannot be hiding an
+    activation function.
     """
     graph = model.graph
     nodes = [
@@ -71,7 +72,7 @@ def _limits(node: gs.Node) -> tuple[Array | float, Array | float]:
 def _mean_square_cut_off(
     graph: gs.Graph, nodes: list[gs.Node], samples: Iterable[Tensors]
 ) -> dict[str, Array]:
-    """For each node, below its lower limit and above its upper one."""
+    """Measure each node's mean squared clipping error at its lower and upper limit."""
     run = Runner(graph, [node.inputs[0].name for node in nodes])
     rows: dict[str, list[list[float]]] = {node.name: [] for node in nodes}
     for feeds in samples:

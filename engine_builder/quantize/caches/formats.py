@@ -1,7 +1,7 @@
-"""Reading and writing caches.
+"""Read and write calibration caches.
 
-TensorRT's has a header, then `tensor: scale` lines in big-endian float32 hex. ONNX Runtime's has
-`tensor range` lines in decimal, or the same as JSON. A range is 127 scales.
+TensorRT's has a header, then `tensor: scale` lines in big-endian float32 hex. ONNX Runtime's has `tensor
+range` lines in decimal, or the same as JSON. A range is 127 times the scale.
 """
 
 import json
@@ -36,7 +36,7 @@ class Cache:
 
 
 def header_for(version: str, algorithm: str = ENTROPY) -> str:
-    """TensorRT takes only a cache that names its own version: 8.5.2 as 8502, and 10.3.0 as 100300."""
+    """Format the header that a TensorRT version requires: 8.5.2 as 8502, and 10.3.0 as 100300."""
     found = re.fullmatch(r"(\d{1,2})\.(\d{1,2})(?:\.(\d{1,2}))?(?:[.+-].*)?", version, re.ASCII)
     if not found or not 5 <= int(found[1]) <= 10:
         raise InputError(
@@ -60,7 +60,7 @@ def _one_line_names(scales: Mapping[str, float]) -> Iterator[tuple[str, float]]:
 
 
 def read_cache(path: Path) -> Cache:
-    """A folder stands for the cache in it."""
+    """Read a cache in any supported format. For a folder, reads its `calibration.cache`."""
     path = path / "calibration.cache" if path.is_dir() else path
     text = read_text(path, "calibration cache")
     lines = [(f"Line {number} of '{path}'", line) for number, line in enumerate(text.split("\n"), 1)]
@@ -68,7 +68,7 @@ def read_cache(path: Path) -> Cache:
     first = lines[0][1].strip() if lines else ""
     if first.startswith("TRT-") and not _HEADER.fullmatch(first):
         raise InputError(
-            f"{lines[0][0]} is no header such as TRT-8502-{ENTROPY}: {first[:80]!r}. {_WRITE_AGAIN}"
+            f"{lines[0][0]} is not a header such as TRT-8502-{ENTROPY}: {first[:80]!r}. {_WRITE_AGAIN}"
         )
     if first.startswith("TRT-"):
         return _collect(path, "tensorrt", first, [_tensorrt_entry(*line) for line in lines[1:]])
@@ -77,10 +77,10 @@ def read_cache(path: Path) -> Cache:
     if re.search(r": ?[0-9a-fA-F]{8}$", first):
         raise InputError(f"'{path}' has TensorRT's lines but no header. Add one, such as TRT-8502-{ENTROPY}.")
     entries = [_decimal_entry(*line) for line in lines]
-    # Unlike eight hex digits, half of a decimal number looks whole.
+    # Unlike eight hex digits, a truncated decimal number still looks valid.
     if entries and not text.rstrip(" \t").endswith("\n"):
         raise InputError(
-            f"{lines[-1][0]} has no line ending, so it may be cut off. If it is whole, add the ending."
+            f"{lines[-1][0]} has no line ending, so it may be cut off. If it is complete, add one."
         )
     return _collect(path, "onnxruntime", None, entries)
 
@@ -98,14 +98,14 @@ def _decimal_entry(where: str, line: str) -> ScaleEntry:
     name, _, number = line.replace("\t", " ").rpartition(" ")
     if not name.strip() or not _DECIMAL.fullmatch(number):
         raise InputError(
-            f"{where} is cut off, or the file is no calibration cache: {line[:120]!r} is not 'name range', "
+            f"{where} is cut off, or the file is not a cache: {line[:120]!r} is not 'name range', "
             "and there is no TRT- header. Pass a cache from TensorRT or ONNX Runtime."
         )
     return where, name.rstrip(), float(number) / 127
 
 
 def _json_entries(path: Path, text: str) -> list[ScaleEntry]:
-    """ONNX Runtime's calibration.json has [lowest, highest] for a tensor, or both by name."""
+    """Parse ONNX Runtime's calibration.json, whose ranges are [lowest, highest] lists or objects."""
 
     def number(value: object) -> float:
         return float(np.ravel(value["data"] if isinstance(value, dict) else value).item())  # type: ignore[arg-type]

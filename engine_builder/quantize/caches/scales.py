@@ -1,4 +1,4 @@
-"""A scale for every activation of a float graph, as implicit quantization needs. None is invented."""
+"""Derive or measure a scale for every activation of a float graph, for implicit quantization."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -23,9 +23,9 @@ def complete_scales(
     samples: Iterable[Tensors] | None,
     float_layers: Collection[str] = (),
 ) -> dict[str, float]:
-    """`known`, then what follows from it, then what `samples` show, in the graph's order.
+    """Extend `known` by propagation, then by measuring on `samples`. Returns scales in graph order.
 
-    The decode tail and the results of `float_layers` get nothing new, which keeps them out of INT8.
+    The decode tail and the outputs of `float_layers` get no new scales, which keeps them out of INT8.
     """
     wanted, scales = _activations(graph, float_layers), dict(known)
     _carry_backwards(graph, scales, wanted)
@@ -39,7 +39,7 @@ def complete_scales(
 
 
 def follow_scales(graph: gs.Graph, known: Mapping[str, float]) -> dict[str, float]:
-    """`known`, and the same scales for the tensors that only move those values on."""
+    """Propagate `known` scales forwards through nodes that only move values."""
     scales = dict(known)
     _carry_forwards(graph, scales, _activations(graph, ()), bounds=False)
     return scales
@@ -48,7 +48,7 @@ def follow_scales(graph: gs.Graph, known: Mapping[str, float]) -> dict[str, floa
 def layers_without_scales(
     graph: gs.Graph, scales: Mapping[str, float], float_layers: Collection[str] = ()
 ) -> list[str]:
-    """Layers that implicit quantization would leave in float, for want of an input's or a result's scale."""
+    """List layers that implicit quantization leaves in float for lack of an input or output scale."""
     return [
         node.name
         for node in graph.nodes
@@ -74,7 +74,10 @@ def _activations(graph: gs.Graph, float_layers: Collection[str]) -> dict[str, No
 
 
 def _carry_backwards(graph: gs.Graph, scales: dict[str, float], wanted: Collection[str]) -> None:
-    """What only feeds a clamp or a move may saturate where the result does: nothing more is lost."""
+    """Give the input of a clamp or move its output's scale, if it has no other consumer.
+
+    Mutates `scales`.
+    """
     for node in reversed(graph.nodes):
         if node.outputs[0].name not in scales or len(node.outputs) > 1:
             continue
@@ -84,7 +87,10 @@ def _carry_backwards(graph: gs.Graph, scales: dict[str, float], wanted: Collecti
 
 
 def _carry_forwards(graph: gs.Graph, scales: dict[str, float], wanted: Collection[str], bounds: bool) -> None:
-    """Moved values keep their range. With `bounds`, so do averages and clamps, which can only narrow it."""
+    """Propagate scales through nodes that move values. Mutates `scales`.
+
+    With `bounds`, also through averages and clamps, which can only narrow a range.
+    """
     for node in graph.nodes:
         narrows = bounds and (node.op in CLAMPS or averages(node))
         sources = [scales.get(t.name) for t in (node.inputs[:1] if narrows else selected_inputs(node))]

@@ -1,4 +1,4 @@
-"""From a tensor's statistics to the largest magnitude that INT8 will hold."""
+"""Calibration methods: choose a tensor's INT8 range from its statistics."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ _LEVELS = 128
 
 
 def choose_range(statistics: TensorStatistics, method: Method) -> float:
-    """Min-max covers every sample; the other methods leave outlier samples out."""
+    """Return the largest magnitude to represent. All methods but min-max ignore outlier samples."""
     histogram = statistics.histogram()
     if method is Method.MINMAX or not histogram.peak:
         return statistics.peak
@@ -20,7 +20,7 @@ def choose_range(statistics: TensorStatistics, method: Method) -> float:
 
 
 def squared_error(histogram: Histogram, ranges: Array) -> Array:
-    """The summed squared error of rounding and clipping, for each of `ranges`."""
+    """Estimate the total squared rounding and clipping error for each of `ranges`."""
     used = np.flatnonzero(histogram.counts)
     values, ranges = histogram.centres[used], ranges[:, None]
     steps = ranges / 127
@@ -39,7 +39,7 @@ def _percentile(histogram: Histogram) -> float:
 
 
 def _entropy(histogram: Histogram) -> float:
-    """The range whose 128 levels diverge least (Kullback-Leibler) from the clipped distribution."""
+    """Find the range whose 128 levels have the least KL divergence from the clipped distribution."""
     counts = histogram.counts.copy()
     counts[0] = counts[1]  # The zeros behind a ReLU would outweigh all else.
     best = (np.inf, BINS)

@@ -1,4 +1,4 @@
-"""One streaming pass over the data, into statistics whose size does not depend on the amount of data."""
+"""Collect activation statistics in one streaming pass, with memory independent of the data size."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ from quantrt.tensors import Array, Tensors
 
 BINS = 2048
 _PEAK_BUCKETS_PER_OCTAVE = 8
-# A sample is an outlier if its peak is this many times that of nine samples in ten.
+# A sample is an outlier if its peak is over this many times the 90th percentile of the peaks.
 _OUTLIER_FACTOR, _USUAL_SHARE = 2.0, 0.9
 
 
@@ -33,20 +33,20 @@ class Histogram:
 
 @dataclass(frozen=True, eq=False)
 class TensorStatistics:
-    """An unobserved tensor has the statistics of zeros. Those of two sets of samples add up."""
+    """Statistics of one tensor. Add two to combine their samples; the default is all zeros."""
 
     samples: int = 0
     channel_peaks: Array = field(default_factory=lambda: np.zeros(1))
     # Two rows, summed over the samples: each channel's peak, and its mean square.
     channel_sums: Array = field(default_factory=lambda: np.zeros((2, 1)))
-    # Samples are counted apart by the power of two above their peak, so that outliers can be left out later.
+    # One histogram per power of two of the samples' peaks, so that outliers can be excluded later.
     counts_by_exponent: dict[int, Array] = field(default_factory=dict)
     # Bucket of a sample's peak -> (number of samples, largest peak).
     peaks: dict[int, tuple[int, float]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, rows: Array) -> "TensorStatistics":
-        """Of one sample, given with one row for each channel."""
+        """Compute the statistics of one sample, given as one row per channel."""
         magnitudes = np.abs(rows)
         peaks = magnitudes.max(axis=1).astype(np.float64)
         sums, peak = np.array([peaks, np.einsum("ij,ij->i", rows, rows) / rows.shape[1]]), float(peaks.max())
@@ -79,7 +79,7 @@ class TensorStatistics:
 
     @property
     def channel_steadiness(self) -> Array:
-        """From 0 where one sample made a channel's peak, to 1 where all reached it."""
+        """Per channel, from 0 if only one sample reached the peak to 1 if all did."""
         others = (self.channel_sums[0] - self.channel_peaks) / max(self.samples, 1)
         return np.asarray(others / np.maximum(self.channel_peaks, 1e-30))
 
@@ -88,7 +88,7 @@ class TensorStatistics:
         return float(self.channel_peaks.max())
 
     def histogram(self) -> Histogram:
-        """Without outlier samples."""
+        """Return the histogram of magnitudes, excluding outlier samples."""
         if not self.peaks:
             return Histogram(np.zeros(BINS), 0.0, 0.0)
         samples, peaks = np.array([self.peaks[bucket] for bucket in sorted(self.peaks)]).T
@@ -107,7 +107,7 @@ Statistics = dict[str, TensorStatistics]
 def collect_statistics(
     graph: gs.Graph, channel_axes: Mapping[str, int], samples: Iterable[Tensors]
 ) -> Statistics:
-    """Observe the tensors named in `channel_axes`."""
+    """Run the samples and collect statistics of the tensors named in `channel_axes`."""
     run = Runner(graph, list(channel_axes), fast=True)
     statistics = {name: TensorStatistics() for name in channel_axes}
     for feeds in samples:
@@ -123,7 +123,7 @@ def collect_statistics(
 
 
 def by_channel(values: Array, axis: int) -> Array:
-    """One row for each channel."""
+    """Reshape to one row per channel."""
     return (
         values.reshape(1, -1)
         if values.ndim < 2

@@ -1,4 +1,4 @@
-"""Statistics kept in the user's cache folder, under a key of the graph, the data and its pre-processing."""
+"""Cache activation statistics on disk, keyed by the graph, the data and its pre-processing."""
 
 import hashlib
 import io
@@ -26,6 +26,7 @@ MAX_ENTRIES = 64
 
 
 def cached_statistics(graph: gs.Graph, channel_axes: Mapping[str, int], samples: Samples) -> Statistics:
+    """Load the statistics from the user's cache folder, or collect and store them."""
     parts = [
         quantrt.__version__,
         onnxruntime.__version__,

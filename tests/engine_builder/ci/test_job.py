@@ -87,7 +87,7 @@ def test_an_engine_with_no_int8_layer_or_no_comparison_does_not_pass():
         (["my pictures"], "is not a bundle"),
         ([MODEL, "--calib", "absent"], "does not exist"),
         ([MODEL, "--preset", "imagnet"], "Did you mean 'imagenet'"),
-        ([MODEL, *DATA, "--threshold", "speed=1"], "names no measure"),
+        ([MODEL, *DATA, "--threshold", "speed=1"], "is not a known measure"),
         ([MODEL, *DATA, "--cache-dir", "labels.txt/cache"], "Choose another --cache-dir"),
         ([MODEL, "--max-latency-ms", "nan"], "over 0"),
         ([MODEL, "--max-latency-ms", 5], "no engine to time"),

@@ -80,7 +80,7 @@ def test_damaged_labels_are_read_or_refused_by_name(seed, tmp_path):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("cat 0.5 0.5 0.1 0.1", "is not numbers"),
+        ("cat 0.5 0.5 0.1 0.1", "is not space-separated numbers"),
         ("0 0.5 0.5 0.1 0.1 0.9", "has 6 numbers"),
         ("3 0.5 0.5 0.1 0.1", "has class 3"),
         ("0 120 80 30 30", "outside 0 to 1"),
