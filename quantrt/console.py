@@ -1,4 +1,4 @@
-"""Terminal output: results on stdout, progress and warnings on stderr. Nothing is read as markup."""
+"""Terminal output: results on stdout, progress and warnings on stderr. Text is never parsed as markup."""
 
 import difflib
 import re
@@ -13,15 +13,17 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a file or node name cannot steer the terminal."""
+    """Escape control characters, so that a file or node name cannot control the terminal."""
     return _CONTROL.sub(lambda found: ascii(found.group())[1:-1], text)
 
 
 def say(text: str = "") -> None:
+    """Print a result to stdout."""
     print(printable(text), flush=True)
 
 
 def note(text: str) -> None:
+    """Print progress to stderr."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
@@ -36,15 +38,17 @@ def say_json(value: object) -> None:
 
 
 def count(number: int, noun: str) -> str:
+    """Format a number with its noun, pluralized."""
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def some(names: Sequence[str], shown: int = 5) -> str:
+    """Join the first `shown` names, and count the rest."""
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
-    """Yield `items` under a progress bar; a log gets one line instead."""
+    """Yield `items` with a progress bar, or print one line if stderr is not a terminal."""
     if not sys.stderr.isatty():
         note(f"{description}...")
         yield from items
@@ -58,7 +62,7 @@ def track(items: Iterable[T], description: str, total: int | None = None) -> Ite
 
 @contextmanager
 def working(description: str) -> Iterator[None]:
-    """Show a moving bar and the time spent during a step of unknown length."""
+    """Show an indeterminate progress bar and the elapsed time during the block."""
     if not sys.stderr.isatty():
         note(f"{description}...")
         yield
@@ -74,6 +78,7 @@ def working(description: str) -> Iterator[None]:
 
 
 def advice(word: str, known: Iterable[str]) -> str:
+    """Suggest the closest match for a misspelled word, or list the choices."""
     choices = sorted(known)
     close = difflib.get_close_matches(word.lower(), choices, n=1)
     return f" Did you mean '{close[0]}'?" if close else f" Choose from: {', '.join(choices)}."

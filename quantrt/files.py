@@ -1,4 +1,4 @@
-"""Reading files as people save them, and writing them whole or not at all."""
+"""Read files with size limits, decode text, and write files atomically."""
 
 import hashlib
 import json
@@ -16,6 +16,7 @@ IMAGE_SUFFIXES = {
 
 
 def read_bytes(path: Path, what: str, limit_bytes: int) -> bytes:
+    """Read a file of at most `limit_bytes`. `what` names the file in errors."""
     try:
         with path.open("rb") as file:
             # A pipe has no size to ask for, so the limit is applied while reading.
@@ -49,7 +50,7 @@ def read_text(path: Path, what: str, limit_bytes: int = MAX_TEXT_BYTES) -> str:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """Write beside `path` and rename, so that no reader ever sees half a file."""
+    """Write a file atomically, through a temporary file in the same folder."""
     partial = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

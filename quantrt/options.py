@@ -1,4 +1,4 @@
-"""The choices that commands offer. Kept free of heavy imports, so that `--help` is quick."""
+"""Enums for command-line choices. Free of heavy imports, so that `--help` is fast."""
 
 from enum import Enum
 
@@ -47,7 +47,7 @@ class Switch(Choice):
 
 
 class Form(Choice):
-    """What an engine takes: uint8 images, or the tensors of `model.onnx`."""
+    """An engine's input: uint8 images, or the tensors of `model.onnx`."""
 
     IMAGES = "pictures"  # Engine records store this value, and engine keys are hashed from it.
     TENSORS = "tensors"

@@ -1,4 +1,4 @@
-"""What a model takes and gives."""
+"""Tensor types, and the description of a model's inputs and outputs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -30,9 +30,9 @@ class FormChoice(Choice):
 
 
 def engine(
-    bundle: Annotated[Path, Argument(help="A folder written by 'quantrt build'.")],
+    bundle: Annotated[Path, Argument(help="Bundle folder written by 'quantrt build'.")],
     choice: Annotated[
-        BuilderChoice, Option("--engine", help="auto: TensorRT on a GPU, else TensorRT-RTX.")
+        BuilderChoice, Option("--engine", help="auto uses TensorRT on a GPU, otherwise TensorRT-RTX.")
     ] = BuilderChoice.AUTO,
     engine_dir: EngineDirFlag = None,
     form: Annotated[
@@ -40,32 +40,38 @@ def engine(
         Option(help="Engine input (default: images, if the bundle has a decoder)."),
     ] = None,
     precision: Annotated[
-        Precision | None, Option(help="Build one to compare with; serve keeps the bundle's.")
+        Precision | None, Option(help="Precision for a comparison engine; serve uses the bundle's.")
     ] = None,
-    max_batch: Annotated[int | None, Option(min=1, max=4096, help="[default: 8 for images]")] = None,
+    max_batch: Annotated[
+        int | None, Option(min=1, max=4096, help="Maximum batch size (default: 8 for images).")
+    ] = None,
     shape: Annotated[
         list[str] | None,
-        Option(metavar="NAME=MIN,OPT,MAX", help="Sizes for a free input, as in 1x3x640x640."),
+        Option(metavar="NAME=MIN,OPT,MAX", help="Shape range of a dynamic input, such as 1x3x640x640."),
     ] = None,
     workspace: Annotated[
         int | None,
-        Option(min=1, max=1 << 30, metavar="MIB", help="[default and limit: half the free memory]"),
+        Option(
+            min=1, max=1 << 30, metavar="MIB", help="Workspace (default and limit: half the free memory)."
+        ),
     ] = None,
-    plugin: Annotated[list[Path] | None, Option(help="A TensorRT plugin library to load.")] = None,
+    plugin: Annotated[list[Path] | None, Option(help="TensorRT plugin library to load.")] = None,
     implicit: Annotated[
-        bool, Option("--implicit", help="Build from the float graph and the cache (TensorRT 10 and older).")
+        bool, Option("--implicit", help="Use implicit quantization (TensorRT 10 and older).")
     ] = False,
     dla: Annotated[int | None, Option(min=0, metavar="CORE", help="Run on this DLA core.")] = None,
-    calibrator: Annotated[Calibrator | None, Option(help="Let TensorRT calibrate on --calib.")] = None,
-    calib: Annotated[Path | None, Option(help="Data for --calibrator, or for gaps in the cache.")] = None,
-    defaults: Annotated[bool, Option("--defaults", help="Forget the settings given earlier.")] = False,
+    calibrator: Annotated[Calibrator | None, Option(help="Run this TensorRT calibrator on --calib.")] = None,
+    calib: Annotated[
+        Path | None, Option(help="Data for --calibrator, or for scales missing from the cache.")
+    ] = None,
+    defaults: Annotated[bool, Option("--defaults", help="Discard the saved settings.")] = False,
     verify: Annotated[bool, Option(help="On a GPU, compare the outputs with ONNX Runtime's.")] = True,
     timeout: Annotated[
-        int, Option(min=1, max=100_000, metavar="MINUTES", help="Stop a build that takes longer.")
+        int, Option(min=1, max=100_000, metavar="MINUTES", help="Time limit for the build.")
     ] = 120,
     as_json: Annotated[bool, Option("--json", help="Print the engine's record as JSON.")] = False,
 ) -> None:
-    """Build the engine for this machine, or reuse it. Its settings are kept for serve and predict."""
+    """Build or reuse the TensorRT engine for this machine. Settings are saved for serve and predict."""
     from engine_builder.engine.settings import parse_shapes
     from engine_builder.engine.store import ensure_engine
     from quantrt.bundle import Bundle
@@ -83,7 +89,7 @@ def engine(
         calibrator=calibrator,
         calib=str(calib.absolute()) if calib else None,
     )
-    settings, changed = _settle(opened, engine_dir, given, forget=defaults)
+    settings, changed = _resolve_settings(opened, engine_dir, given, forget=defaults)
     options = EngineOptions.of(opened.manifest, settings, Form[form.name] if form else None, precision)
     builder = _builder(choice, bundle)
     found, reused = ensure_engine(opened, builder, options, engine_dir, timeout_s=60 * timeout, verify=verify)
@@ -92,10 +98,10 @@ def engine(
     _show(found, reused, as_json)
 
 
-def _settle(
+def _resolve_settings(
     bundle: "Bundle", engine_dir: Path | None, given: "EngineSettings", *, forget: bool
 ) -> tuple["EngineSettings", bool]:
-    """The settings to build with, and whether they must be saved."""
+    """Return the settings to build with, and whether they must be saved."""
     from engine_builder.engine.settings import with_digests
     from quantrt.runtime.tensorrt.engines import engine_folder, saved_settings
     from quantrt.runtime.tensorrt.options import EngineSettings
@@ -119,7 +125,7 @@ def _builder(choice: BuilderChoice, bundle: Path) -> "Builder":
     builder = choose_builder(EngineChoice(choice.value))
     if builder is None:
         raise MachineError(
-            "This machine cannot build an engine: that takes a GPU with TensorRT, or TensorRT-RTX.\n"
+            "This machine cannot build an engine: it needs a GPU with TensorRT, or TensorRT-RTX.\n"
             f"{FINISH_ON_DEVICE} quantrt engine {shlex.quote(bundle.resolve().name)}"
         )
     return builder

@@ -19,26 +19,26 @@ _SOURCES = "torchvision:NAME, hf:OWNER/NAME, a Transformers folder, MODULE:CALLA
 
 def export(
     source: Annotated[str, Argument(help=_SOURCES)],
-    out: Annotated[Path, Option(help="The ONNX file to write. Its spec goes beside it.")],
+    out: Annotated[Path, Option(help="Output ONNX file. The spec is written next to it.")],
     weights: Annotated[
-        str | None, Option(help="A checkpoint, read as tensors only; or torchvision's, such as DEFAULT.")
+        str | None, Option(help="Checkpoint file, or a torchvision weights name such as DEFAULT.")
     ] = None,
     size: Annotated[
         str | None,
-        Option(metavar="HEIGHTxWIDTH", help="The image's size. [default: the model's usual one]"),
+        Option(metavar="HEIGHTxWIDTH", help="Input image size (default: the model's own)."),
     ] = None,
     shape: Annotated[
-        list[str] | None, Option(metavar="1x32", help="The whole shape of an input; once for each input.")
+        list[str] | None, Option(metavar="1x32", help="Full input shape. Repeat for each input.")
     ] = None,
     num_classes: Annotated[
         int | None, Option(min=1, help="Passed to torchvision's builder or to CALLABLE.")
     ] = None,
-    preset: Annotated[str | None, Option(help="The spec for a model of your own.")] = None,
-    labels: Annotated[str | None, Option(help="A label file, or a named set such as coco80.")] = None,
-    force: Annotated[bool, Option("--force", help="Replace a spec that differs from the new one.")] = False,
+    preset: Annotated[str | None, Option(help="Spec preset for a custom model.")] = None,
+    labels: Annotated[str | None, Option(help="Label file, or a built-in set such as coco80.")] = None,
+    force: Annotated[bool, Option("--force", help="Overwrite an existing, different spec.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a PyTorch or hub model as ONNX with its spec, and check it against PyTorch."""
+    """Export a PyTorch or Hugging Face model to ONNX with its spec, and verify it against PyTorch."""
     from engine_builder.export import export_model
 
     sides = None if size is None else parse_shape(size, "--size", "480x640", most=2)
@@ -64,6 +64,7 @@ def export(
 
 
 def parse_shape(text: str, flag: str, example: str, most: int) -> tuple[int, ...]:
+    """Parse a shape such as 1x3x224x224 with at most `most` dimensions."""
     parts = re.split(r"\s*[x,\u00d7]\s*|\s+", text.lower().strip("[]() "))
     if len(parts) > most or not all(re.fullmatch(r"[1-9][0-9]{0,4}", part) for part in parts):
         raise InputError(f"{flag} is '{text}'. Give whole numbers from 1 to 99999, as in {flag} {example}.")
@@ -72,12 +73,12 @@ def parse_shape(text: str, flag: str, example: str, most: int) -> tuple[int, ...
 
 def _summary(exported: "Exported") -> str:
     model, bundle = (shlex.quote(str(path)) for path in (exported.model, exported.model.with_suffix("")))
-    data = "PICTURES" if exported.spec else "INPUTS.npz"
+    data = "IMAGES" if exported.spec else "INPUTS.npz"
     return "\n".join(
         [
             f"Wrote {exported.model}" + (f" and {exported.spec}" if exported.spec else ", with no spec"),
-            f"  takes    {', '.join(map(str, exported.inputs))}",
-            f"  gives    {', '.join(map(str, exported.outputs))}",
+            f"  inputs   {', '.join(map(str, exported.inputs))}",
+            f"  outputs  {', '.join(map(str, exported.outputs))}",
             f"  checked  {exported.sqnr_db:g} dB against PyTorch "
             f"({'quantized' if exported.quantized else 'float'}, {exported.exporter} exporter)",
             f"Next: quantrt build {model} --calib {data} --out {bundle}",

@@ -17,19 +17,19 @@ from quantrt.errors import InputError, VerdictError
 def inspect(
     model: Annotated[Path | None, Argument(metavar="MODEL", help="An ONNX file or a bundle.")] = None,
     target: Annotated[
-        str, Option(help=f"The TensorRT to check for: {', '.join(Target)}.")
+        str, Option(help=f"Target TensorRT release: {', '.join(Target)}.")
     ] = Target.PORTABLE.value,
     calib: Annotated[
-        Path | None, Option(help="Inputs to try it on: a folder of images, a video, .npz or .npy.")
+        Path | None, Option(help="Sample inputs: a folder of images, a video, .npz or .npy.")
     ] = None,
-    preset: Annotated[str | None, Option(help="How images are prepared, by the name of a preset.")] = None,
-    config: Annotated[Path | None, Option(help="How images are prepared, as a spec in TOML.")] = None,
+    preset: Annotated[str | None, Option(help="Preset that defines the image preprocessing.")] = None,
+    config: Annotated[Path | None, Option(help="TOML spec that defines the image preprocessing.")] = None,
     explain: Annotated[
-        Path | None, Option(metavar="LOG", help="Turn the errors in a TensorRT log into causes and fixes.")
+        Path | None, Option(metavar="LOG", help="Explain the errors in a TensorRT log, with fixes.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Say whether TensorRT takes a model, and what would run in INT8."""
+    """Check whether TensorRT can build a model, and which layers would run in INT8."""
     release = parse_target(target)
     if model is None and (explain is None or calib or preset or config):
         raise InputError("Name an ONNX file or a bundle to inspect, or pass only --explain LOG.")

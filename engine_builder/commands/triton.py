@@ -16,20 +16,20 @@ class Format(Choice):
 
 
 def triton(
-    bundle: Annotated[Path, Argument(help="A folder written by 'quantrt build'.")],
-    out: Annotated[Path, Option(help="The model repository. Other models in it are left alone.")],
-    name: Annotated[str | None, Option(help="The model's name.  [default: the bundle's]")] = None,
+    bundle: Annotated[Path, Argument(help="Bundle folder written by 'quantrt build'.")],
+    out: Annotated[Path, Option(help="Model repository. Other models in it are not changed.")],
+    name: Annotated[str | None, Option(help="Model name (default: the bundle's name).")] = None,
     kind: Annotated[
-        Format, Option("--format", help="plan: an engine for this machine's GPU and TensorRT.")
+        Format, Option("--format", help="plan builds an engine for this GPU and TensorRT version.")
     ] = Format.ONNX,
     max_batch: Annotated[
-        int | None, Option(min=2, max=4096, help="Let Triton join this many requests into one.")
+        int | None, Option(min=2, max=4096, help="Enable dynamic batching up to this batch size.")
     ] = None,
     engine_dir: EngineDirFlag = None,
     allow_failed: AllowFailedFlag = False,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Write a bundle out as a Triton model repository."""
+    """Export a bundle as a Triton model repository."""
     from engine_builder.engine.triton.models import onnx_model, plan_model
     from engine_builder.engine.triton.repository import model_folder, write_model
     from quantrt.bundle import Bundle

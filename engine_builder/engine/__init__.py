@@ -1,4 +1,4 @@
-"""From a bundle to a TensorRT engine. TensorRT itself is imported only in a child process."""
+"""Build TensorRT engines from bundles. TensorRT itself is imported only in a child process."""
 
 from engine_builder.engine.build import build_engine
 from engine_builder.engine.choose import choose_builder

@@ -1,4 +1,7 @@
-"""One engine build, in a child process: TensorRT can segfault, and a Jetson can run out of memory."""
+"""Run an engine build in a child process, and explain its failures.
+
+The build is isolated because TensorRT can segfault, and a Jetson can run out of memory.
+"""
 
 import os
 import re
@@ -27,6 +30,21 @@ from quantrt.runtime.tensorrt.options import EngineOptions
 
 DEFAULT_TIMEOUT_S = 2 * 60 * 60
 
+_SIGKILL = 9
+_LONGEST_QUOTE = 600
+# Polygraphy prints the parser's errors, which name the node, after TensorRT's vaguer ones.
+# The reason can be on an indented second line.
+_PARSER_ERROR = re.compile(r"^\[E\] (.+(?:\n +\S.*)?)", re.MULTILINE)
+_TENSORRT_ERROR = re.compile(r"^\[(?:INTERNAL_)?ERROR\] (.+)", re.MULTILINE)
+# Without a GPU, TensorRT-RTX logs this in builds that succeed as well.
+_NO_DRIVER = re.compile(r"cudaError 35|driver version is insufficient")
+_NO_MEMORY = re.compile(r"out ?of ?memory|insufficient (?:workspace|memory)|bad_alloc", re.IGNORECASE)
+_NO_PLUGIN = re.compile(r"Plugin not found|could not find plugin|No importer registered", re.IGNORECASE)
+_FREE_MEMORY = (
+    "Stop other programs or add swap (a Jetson's GPU shares its RAM), "
+    "or run 'quantrt engine' with a smaller --max-batch or --workspace."
+)
+
 
 def build_engine(
     bundle: Bundle,
@@ -37,7 +55,7 @@ def build_engine(
     timeout_s: float = DEFAULT_TIMEOUT_S,
     verify: bool = True,
 ) -> EngineRecord:
-    """Write `KEY.plan`, `KEY.json` and what goes with them into `folder`: all, or none."""
+    """Build an engine and write `KEY.plan`, `KEY.json` and related files to `folder`, all or none."""
     options = options or EngineOptions.of(bundle.manifest)
     key = engine_key(bundle.manifest, builder, options)
     job = BuilderRequest(
@@ -76,7 +94,7 @@ def _can_run(builder: Builder) -> bool:
 
 
 def _timing_cache(bundle: Bundle, builder: Builder, folder: Path) -> Path:
-    """Never in the bundle, which travels: timings hold for one machine."""
+    """Return the timing cache's path. It stays out of the bundle: timings are valid on one machine only."""
     home = engine_folder(None) if folder.resolve().is_relative_to(bundle.path.resolve()) else folder
     return home / f"{builder.flavour}-{builder.version}-{digest_of(builder.model_dump())}.timings"
 
@@ -100,17 +118,17 @@ def _run_child(job: BuilderRequest, scratch: Path, key: str, timeout_s: float) -
             f"{__package__}.builder.child", [str(scratch)], timeout_s=timeout_s, env=env, tick=relay
         )
     if (scratch / files.REFUSAL).is_file():
-        refusal = BuilderFailure.model_validate_json((scratch / files.REFUSAL).read_bytes())
-        if refusal.exit_status == InputError.exit_status:
-            raise InputError(refusal.message)
-        raise MachineError(refusal.message + _keep_log(key, done))
+        failure = BuilderFailure.model_validate_json((scratch / files.REFUSAL).read_bytes())
+        if failure.exit_status == InputError.exit_status:
+            raise InputError(failure.message)
+        raise MachineError(failure.message + _keep_log(key, done))
     if done.status != 0 or not (scratch / files.OUTCOME).is_file():
         raise MachineError(explain_failure(job.builder, done, timeout_s) + _keep_log(key, done))
     return Outcome.model_validate_json((scratch / files.OUTCOME).read_bytes())
 
 
 def _store(scratch: Path, folder: Path, record: EngineRecord) -> None:
-    """The record goes last: a plan without one is never used."""
+    """Copy the results to `folder`. The record goes last, since a plan without one is never used."""
     suffixes = {files.PLAN: "plan", files.TAIL: "tail.onnx", files.CALIBRATED: "cache"}
     paths = {
         name: folder / f"{record.key}.{end}" for name, end in suffixes.items() if (scratch / name).exists()
@@ -131,29 +149,12 @@ def _keep_log(key: str, done: ChildResult) -> str:
     try:
         write_whole(path, (done.stdout + done.stderr).encode())
     except InputError:
-        return ""  # The failed build is the news, not a cache folder that cannot be written.
+        return ""  # Report the failed build, not the unwritable cache folder.
     return f"\nThe full log is in '{path}'."
 
 
-_SIGKILL = 9
-_LONGEST_QUOTE = 600
-
-# Polygraphy prints the parser's errors, which name the node, after TensorRT's vaguer ones.
-# The reason can be on an indented second line.
-_PARSER_ERROR = re.compile(r"^\[E\] (.+(?:\n +\S.*)?)", re.MULTILINE)
-_TENSORRT_ERROR = re.compile(r"^\[(?:INTERNAL_)?ERROR\] (.+)", re.MULTILINE)
-# Without a GPU, TensorRT-RTX logs this in builds that succeed as well.
-_NO_DRIVER = re.compile(r"cudaError 35|driver version is insufficient")
-_NO_MEMORY = re.compile(r"out ?of ?memory|insufficient (?:workspace|memory)|bad_alloc", re.IGNORECASE)
-_NO_PLUGIN = re.compile(r"Plugin not found|could not find plugin|No importer registered", re.IGNORECASE)
-
-_FREE_MEMORY = (
-    "Stop other programs or add swap (a Jetson's GPU shares its RAM), "
-    "or run 'quantrt engine' with a smaller --max-batch or --workspace."
-)
-
-
 def explain_failure(builder: Builder, done: ChildResult, timeout_s: float) -> str:
+    """Describe why the builder process failed, and suggest a fix."""
     error = _first_error(builder, done)
     if done.status is None:
         what = f"did not finish within {timeout_s / 60:g} minutes"
@@ -163,19 +164,19 @@ def explain_failure(builder: Builder, done: ChildResult, timeout_s: float) -> st
     elif _NO_MEMORY.search(error):
         what, fix = "ran out of memory", _FREE_MEMORY
     elif _NO_PLUGIN.search(error):
-        what = "has no code for one of this model's operators"
+        what = "has no implementation of one of this model's operators"
         fix = "Pass its library to 'quantrt engine' with --plugin, or export the model without it."
     elif done.status > 0 and "Traceback" in done.stderr and "PolygraphyException" not in done.stderr:
         what, fix = "stopped on an unexpected error", "Run 'quantrt doctor', and report this with the log."
     elif done.status < 0:
         what = f"crashed: its process {done.ending}"
-        fix = "That is a fault in TensorRT. Try another version, or a bundle built with --precision fp16."
+        fix = "This is a TensorRT bug. Try another version, or a bundle built with --precision fp16."
     else:
         what = "cannot build this model"
         fix = "Export the model without the operator or setting named above, or try a newer TensorRT."
     lines = [f"{builder} {what}.", f"First error: {error}" if error else "", fix]
     if builder.flavour == "rtx":
-        lines.append("The device's TensorRT may still take it: build with --engine none, and finish there.")
+        lines.append("The device's TensorRT may still accept it: build with --engine none, and finish there.")
     return "\n".join(filter(None, lines))
 
 

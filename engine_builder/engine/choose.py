@@ -1,4 +1,4 @@
-"""Which TensorRT builds the engine."""
+"""Select the TensorRT that builds the engine."""
 
 from quantrt.console import warn
 from quantrt.errors import MachineError
@@ -10,7 +10,7 @@ FINISH_ON_DEVICE = "Copy the bundle to the Jetson or GPU machine that will serve
 
 
 def choose_builder(choice: EngineChoice) -> Builder | None:
-    """None when no engine is wanted, or when `auto` finds nothing to build one with."""
+    """Return the builder for `choice`, or None if no engine is wanted or `auto` finds no builder."""
     if choice == EngineChoice.TENSORRT:
         return _tensorrt()
     if choice == EngineChoice.RTX:

@@ -1,4 +1,4 @@
-"""What the parent and the builder's child process hand each other, as files in a scratch folder."""
+"""Messages between the parent and the builder process, passed as files in a scratch folder."""
 
 from pathlib import Path
 
@@ -16,17 +16,19 @@ OUTCOME, REFUSAL = "outcome.json", "refusal.json"
 
 
 class BuilderRequest(BaseModel):
+    """The input of the builder process."""
+
     bundle: Path
     manifest: Manifest
     builder: Builder
     options: EngineOptions
-    has_gpu: bool  # One that can run what this builder makes.
+    has_gpu: bool  # A GPU that can run this builder's engines.
     verify: bool
     parent_pid: int
 
 
 class BuilderFailure(BaseModel):
-    """An error that the child could explain itself."""
+    """A user-facing error raised in the builder process."""
 
     message: str
     exit_status: int

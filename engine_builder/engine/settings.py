@@ -1,4 +1,4 @@
-"""The flags of `quantrt engine`, read into settings."""
+"""Parse the flags of `quantrt engine` into engine settings."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _SHAPE = r"[1-9]\d{0,8}(?:x[1-9]\d{0,8})*"
 
 
 def parse_shapes(texts: Sequence[str], manifest: Manifest) -> dict[str, ShapeRange]:
-    """`NAME=SHAPE` or `NAME=MIN,OPT,MAX`. A model with one input needs no name."""
+    """Parse `NAME=SHAPE` or `NAME=MIN,OPT,MAX`. The name is optional for a model with one input."""
     ranges = {}
     for text in texts:
         name, _, sizes = text.rpartition("=")
@@ -33,7 +33,7 @@ def parse_shapes(texts: Sequence[str], manifest: Manifest) -> dict[str, ShapeRan
 
 
 def with_digests(settings: EngineSettings, bundle: Bundle) -> EngineSettings:
-    """The files that the settings name go into the key by content, so that a changed one is noticed."""
+    """Add the hashes of the files that the settings name, so that a changed file triggers a rebuild."""
     plugins = {str(Path(path).absolute()): _digest(Path(path), "plugin library") for path in settings.plugins}
     ranges = None
     if settings.quantization == "implicit":

@@ -1,4 +1,4 @@
-"""Getting an engine: reuse one, or build it while other processes wait for it."""
+"""Reuse a stored engine, or build one under a file lock."""
 
 import os
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def ensure_engine(
     timeout_s: float,
     verify: bool,
 ) -> tuple[Engine, bool]:
-    """The engine, and whether it was there already."""
+    """Find or build the engine. Return it, and whether it was reused."""
     if found := find_engine(bundle, builder, engine_dir, options):
         return found, True
     folder, key = engine_folder(engine_dir), engine_key(bundle.manifest, builder, options)
@@ -46,7 +46,7 @@ def ensure_engine(
 
 
 def _prepare(folder: Path) -> None:
-    """Fail now, and not after a build that took most of an hour."""
+    """Create the engine folder and check that it is writable, before a long build."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""An engine in words."""
+"""Text summary of an engine."""
 
 from quantrt.console import count, some
 from quantrt.options import Form, Precision
@@ -6,6 +6,7 @@ from quantrt.runtime.tensorrt.engines import EngineRecord
 
 
 def describe_engine(record: EngineRecord) -> str:
+    """Summarize an engine's precision, fallbacks and verification for the terminal."""
     target = f"for {record.gpu.name}" if record.gpu else "for RTX cards"
     lines = [f"{record} engine {target}: {_layers(record)}.", *record.notes, *_serving(record)]
     if record.options.precision != Precision.FP32 and record.float_precision == Precision.FP32:
@@ -33,7 +34,7 @@ def _serving(record: EngineRecord) -> list[str]:
         return []
     most = record.profile[record.inputs[0].name].max[0]
     batch = f"up to {most} at a time" if record.batches else "one at a time"
-    return [f"It takes {'uint8 pictures' if record.takes_pixels else 'prepared pictures'}, {batch}."]
+    return [f"It takes {'uint8 images' if record.takes_pixels else 'preprocessed images'}, {batch}."]
 
 
 def _layers(record: EngineRecord) -> str:

@@ -1,4 +1,4 @@
-"""PyTorch or the hub to ONNX, with the spec beside it. Only this package needs PyTorch."""
+"""Export PyTorch and Hugging Face models to ONNX, with a spec. Only this package needs PyTorch."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The file against PyTorch, on an input that the exporter did not see."""
+"""Compare the exported file with PyTorch, on an input that the exporter did not see."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -23,7 +23,7 @@ _INTEGER_LAYERS = (quantized.Conv2d, quantized.Linear, *_WITH_RELU)
 
 
 def other_input(example: Sequence[Any]) -> tuple[Any, ...]:
-    """A value that tracing took for a constant shows only on other data."""
+    """Return a different input, to expose values that tracing captured as constants."""
     return tuple(0.9 * part.flip(-1) if part.is_floating_point() and part.dim() else part for part in example)
 
 
@@ -41,6 +41,7 @@ def run_file(path: Path, names: Sequence[str], inputs: Sequence[Any]) -> Tensors
 
 
 def agreement_db(module: Any, inputs: Sequence[Any], wanted: Tensors, found: Tensors) -> float:
+    """Return the SQNR in dB of the worst exported output against PyTorch's."""
     decibels = _decibels(wanted, found)
     layers = [part for part in module.modules() if type(part) in _INTEGER_LAYERS]
     if decibels < _CLOSE_DB and layers:

@@ -1,4 +1,4 @@
-"""Checkpoints, read as tensors only: a pickle can run any code."""
+"""Load checkpoints as tensors only, since a pickle can run arbitrary code."""
 
 import os
 import pickle
@@ -22,6 +22,7 @@ _RESAVE = "Where it was trained, save it again with torch.save(model.state_dict(
 
 
 def load_weights(model: Any, path: Path, fix: str) -> None:
+    """Load a checkpoint into `model`. `fix` is appended to the error if the keys do not match."""
     state, wanted = _read(path), model.state_dict()
     for prefix in _PREFIXES * 2:
         if all(key.startswith(prefix) for key in state) and not state.keys() & wanted.keys():
@@ -39,7 +40,7 @@ def load_weights(model: Any, path: Path, fix: str) -> None:
 def _read(path: Path) -> Any:
     if not path.is_file():
         raise InputError(f"There is no file '{path}'. Give --weights a checkpoint.")
-    with explained(f"read the weights '{path}'", "Check that the file is whole."):
+    with explained(f"read the weights '{path}'", "Check that the file is complete."):
         if path.suffix == ".safetensors":
             require("safetensors")
             from safetensors.torch import load_file
@@ -61,7 +62,7 @@ def _read(path: Path) -> Any:
 
 @contextmanager
 def weights_only() -> Iterator[None]:
-    """For loaders that would call torch.load with unpickling on."""
+    """Force `weights_only=True` in loaders that call torch.load without it."""
     before = os.environ.get(_FORCE)
     os.environ[_FORCE] = "1"
     try:

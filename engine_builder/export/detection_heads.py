@@ -1,4 +1,4 @@
-"""SSD and RetinaNet, cut after their heads. What follows has sizes that depend on the data."""
+"""Export SSD and RetinaNet up to their heads. The later nodes have data-dependent shapes."""
 
 from typing import Any
 
@@ -51,7 +51,7 @@ def detector_subject(model: Any, request: ExportOptions, *, is_ssd: bool) -> Loa
 
 
 def _anchor_grids(model: Any, heads: Heads, pixels: Any) -> list[Table]:
-    """Read from the anchors themselves, so that a generator with any settings is described."""
+    """Derive the anchor grids from the generated anchors, so that any generator settings work."""
     from torchvision.models.detection.image_list import ImageList
 
     with explained("run the detector", "Check --size."), torch.no_grad():

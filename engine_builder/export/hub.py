@@ -1,4 +1,4 @@
-"""Vision models of the Transformers library, from the hub or a folder. Their own code is never run."""
+"""Load Transformers vision models from the Hugging Face Hub or a folder. Remote code is never run."""
 
 from pathlib import Path
 from typing import Any
@@ -28,10 +28,10 @@ def hub_subject(name: str, request: ExportOptions) -> LoadedModel:
     import transformers
 
     if request.weights or request.num_classes:
-        raise InputError("A hub model brings its own weights and classes. Drop --weights and --num-classes.")
+        raise InputError("A hub model has its own weights and classes. Drop --weights and --num-classes.")
     name = str(Path(name).expanduser()) if name.startswith("~") else name
     fix = "Check the name (hf:OWNER/NAME) and the network. A folder needs what save_pretrained writes."
-    with explained(f"load '{name}'", f"{fix} Models that bring their own code are not run."):
+    with explained(f"load '{name}'", f"{fix} Models that need remote code are not run."):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         loader, outputs, decoder = _task_of(name, config)
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
@@ -73,8 +73,8 @@ def _task_of(name: str, config: Any) -> tuple[str, tuple[str, ...], Table]:
         decoder = {"type": "rt-detr", "score_threshold": 0.5, "max_detections": config.num_queries}
     if ending is None or decoder is None:
         raise InputError(
-            f"'{name}' is a {architecture}, which is no classifier, semantic segmenter or kin of DETR. "
-            "Wrap it in a module that takes and gives tensors, and export that as MODULE:CALLABLE."
+            f"'{name}' is a {architecture}, not a classifier, semantic segmenter or DETR variant. "
+            "Wrap it in a module that takes and returns tensors, and export that as MODULE:CALLABLE."
         )
     return (*_TASKS[ending], decoder)
 

@@ -1,4 +1,4 @@
-"""What quantized modules need before an exporter takes them."""
+"""Prepare quantized PyTorch modules for export."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def _is_a(module: Any, kind: str) -> bool:
 
 
 def stop_observers(module: Any, name: str = "") -> None:
-    """Else the example input would move the trained ranges."""
+    """Disable the observers, so that the example input does not change the trained ranges."""
     if _is_a(module, "FakeQuantizeBase"):
         seen = getattr(module.activation_post_process, "min_val", None)
         unseen = seen is not None and not (seen.numel() and torch.isfinite(seen).all())
@@ -64,7 +64,7 @@ def _refuse_untrained(name: str) -> None:
 
 
 def freeze_quantizers(module: Any) -> None:
-    """Call after one run: the fused kind brings its scale up to date only then."""
+    """Replace each fake quantizer with constants. Run the model once first: fused ones update only then."""
     for name, child in list(module._modules.items()):  # named_children skips a child's second name.
         if _is_a(child, "FakeQuantizeBase"):
             setattr(module, name, _frozen(child, name))

@@ -1,4 +1,4 @@
-"""What an export is asked for, works on and gives back. Nothing here imports PyTorch."""
+"""The options, intermediate model and result of an export. Does not import PyTorch."""
 
 import importlib.util
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ class ExportOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel:
-    """A module from tensors to tensors, and what is known about it."""
+    """A tensor-to-tensor module with its example input and spec."""
 
     module: Any
     example: tuple[Any, ...]
@@ -55,6 +55,7 @@ class Exported:
 
 
 def require(*packages: str) -> None:
+    """Raise MachineError unless these optional packages are installed."""
     for package in packages:
         if importlib.util.find_spec(package) is None:
             raise MachineError(
@@ -64,7 +65,7 @@ def require(*packages: str) -> None:
 
 
 def cause_of(error: BaseException) -> str:
-    """PyTorch wraps the cause in pages of advice and graph dumps."""
+    """Return the root cause in one line, without PyTorch's pages of advice and graph dumps."""
     while error.__cause__ is not None and type(error).__module__.startswith("torch.onnx"):
         error = error.__cause__
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
@@ -72,7 +73,7 @@ def cause_of(error: BaseException) -> str:
 
 @contextmanager
 def explained(action: str, fix: str) -> Iterator[None]:
-    """Users' code and PyTorch raise errors of any type."""
+    """Convert any exception from user code or PyTorch to an InputError that names `action` and `fix`."""
     try:
         yield
     except (QuantrtError, MemoryError):

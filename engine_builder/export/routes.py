@@ -1,4 +1,4 @@
-"""PyTorch has two exporters, and each fails on models that the other takes."""
+"""Choose and run one of PyTorch's two ONNX exporters. Each fails on some models that the other supports."""
 
 import contextlib
 import io
@@ -18,7 +18,7 @@ Exporter = Literal["torchscript", "dynamo"]
 
 
 def exporters_for(module: Any) -> tuple[Exporter, ...]:
-    """The ones that can work, the quickest first."""
+    """Return the exporters that may support `module`, fastest first."""
     parts = list(module.modules())
     if any(is_exported_graph(part) for part in parts):
         return ("dynamo",)
@@ -28,7 +28,7 @@ def exporters_for(module: Any) -> tuple[Exporter, ...]:
 
 
 def is_exported_graph(module: Any) -> bool:
-    """Graphs from torch.export, PT2E's among them, call ATen operators directly."""
+    """Return whether `module` comes from torch.export or PT2E, whose graphs call ATen operators directly."""
     return isinstance(module, torch.fx.GraphModule) and any(
         isinstance(node.target, torch._ops.OpOverload) for node in module.graph.nodes
     )
@@ -55,14 +55,14 @@ def write_onnx(
 
 
 def _is_opaque(module: Any) -> bool:
-    """The exporter's tracer cannot enter a scripted child, nor find a bare layer's packed weights."""
+    """Return whether the exporter's tracer fails on `module`: it is scripted or has packed weights."""
     packed = any(isinstance(value, torch.ScriptObject) for value in vars(module).values())
     return packed or isinstance(module, torch.jit.ScriptModule)
 
 
 @contextlib.contextmanager
 def _without_graph_dumps() -> Iterator[None]:
-    """On a failure, C++ prints the whole graph past sys.stdout."""
+    """Silence file descriptor 1, where PyTorch's C++ prints the whole graph on a failure."""
     kept = os.dup(1)
     try:
         with Path(os.devnull).open("wb") as nowhere:
@@ -75,7 +75,7 @@ def _without_graph_dumps() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The exporters warn of every traced shape. Whether it mattered is seen in the comparison."""
+    """Silence the exporters' tracing warnings. The output comparison shows whether they mattered."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -1,4 +1,4 @@
-"""The steps of an export. Nothing reaches its place before it has been checked."""
+"""The export steps. Files are moved into place only after they are verified."""
 
 import tempfile
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def run_export(source: Any, request: ExportOptions) -> Exported:
     with working("Loading the model"), quietly():
         subject = open_source(source, request)
     if request.preset and subject.spec:
-        raise InputError("This model brings its own spec. Drop --preset, and edit the spec after the export.")
+        raise InputError("This model has its own spec. Drop --preset, and edit the spec after the export.")
     text = spec_text({**subject.spec, **asked}) if subject.spec or asked else None
     spec = spec_beside(out)
     unchanged = text is not None and holds_spec(spec, text)
@@ -87,8 +87,8 @@ def _export(subject: LoadedModel, path: Path) -> tuple[Exported, Tensors]:
     )
     if decibels < least:
         raise VerdictError(
-            f"The exported model differs from PyTorch: {decibels:g} dB, where {least:g} is the least. "
-            "Look for Python code that depends on tensor values (if, .item(), NumPy) or on chance."
+            f"The exported model differs from PyTorch: {decibels:g} dB, and the minimum is {least:g}. "
+            "Look for Python code that depends on tensor values (if, .item(), NumPy) or is random."
         )
     exported = Exported(
         model=path,

@@ -1,4 +1,4 @@
-"""From what the user named to a module with an example input."""
+"""Load the model that the user named, with an example input."""
 
 import copy
 import functools
@@ -45,7 +45,7 @@ def open_source(source: Any, request: ExportOptions) -> LoadedModel:
 
 
 def _read_file(path: Path) -> Any:
-    with explained(f"load '{path}'", "Check that it is whole, and no newer than this PyTorch."):
+    with explained(f"load '{path}'", "Check that it is complete, and no newer than this PyTorch."):
         names = []
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
@@ -123,7 +123,7 @@ def _example(request: ExportOptions, stored: Any) -> tuple[Any, ...]:
 
 
 def without_auxiliary_head(module: Any, result: Any) -> Any:
-    """torchvision's segmenters keep these two keys through FX and through wrappers."""
+    """Drop the "aux" output of a torchvision segmenter, recognized by its output keys."""
     return (
         Fields(module, ["out"]) if isinstance(result, Mapping) and set(result) == {"out", "aux"} else module
     )

@@ -1,4 +1,4 @@
-"""torchvision's models, by name or as instances, each with the spec that its family implies."""
+"""Load torchvision models, by name or as instances, with the spec of their family."""
 
 import inspect
 import os
@@ -18,7 +18,7 @@ from quantrt.spec.file import Table
 
 _IMAGENET: Table = {"mean": [123.675, 116.28, 103.53], "std": [58.395, 57.12, 57.375]}
 _SEGMENTER_HW = (520, 520)
-_MISFIT = (
+_MISMATCH_FIX = (
     "Give --num-classes if it was trained on other classes. "
     "If it was built with other options, export it as MODULE:CALLABLE."
 )
@@ -39,7 +39,7 @@ def torchvision_subject(name: str, request: ExportOptions) -> LoadedModel:
     chosen = _published_weights(published, request.weights)
     model = _build(name, chosen, request)
     if request.weights and not chosen:
-        load_weights(model, Path(request.weights), _MISFIT)
+        load_weights(model, Path(request.weights), _MISMATCH_FIX)
     known = chosen or published.DEFAULT
     subject = family_subject(model.eval(), request) or _classifier_subject(model, known.transforms(), request)
     if request.num_classes in (None, len(known.meta["categories"])):
@@ -54,7 +54,7 @@ def _published_weights(published: Any, weights: str | None) -> Any:
         return None
     if weights.upper() not in published.__members__:
         known = ", ".join(published.__members__)
-        raise InputError(f"--weights '{weights}' is no file, and none of torchvision's: {known}.")
+        raise InputError(f"--weights '{weights}' is not a file or one of torchvision's: {known}.")
     return published[weights.upper()]
 
 
@@ -76,7 +76,7 @@ def _build(name: str, chosen: Any, request: ExportOptions) -> Any:
 
 
 def family_subject(model: Any, request: ExportOptions) -> LoadedModel | None:
-    """A detector or a segmenter of torchvision's classes, whoever built it."""
+    """Prepare an instance of a torchvision detector or segmenter class. Return None for other models."""
     families = {kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("torchvision.")}
     if families & {"SSD", "RetinaNet"}:
         return detector_subject(model, request, is_ssd="SSD" in families)

@@ -1,4 +1,4 @@
-"""Small modules that give a model the form which exporters need: tensors in, tensors out."""
+"""Wrappers that give a model the interface that exporters need: tensors in, tensors out."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def example_image(size_hw: tuple[int, int]) -> Any:
 
 
 def named_tensors(result: Any, name: str = "") -> dict[str, Any]:
-    """The tensors of a nested result, named by their keys and places."""
+    """Flatten a nested result to tensors, named by their keys and indices."""
     if isinstance(result, torch.Tensor):
         return {name or "output": result.dequantize() if result.is_quantized else result}
     if isinstance(result, Mapping):
@@ -34,7 +34,7 @@ def named_tensors(result: Any, name: str = "") -> dict[str, Any]:
 
 
 class Flat(torch.nn.Module):  # type: ignore[misc]
-    """The root of every export: a tuple of tensors out, and nothing that an exporter trips over."""
+    """The root module of every export. Returns a flat tuple of tensors."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
 
 
 class Fields(torch.nn.Module):  # type: ignore[misc]
-    """Only some fields of a result, so that auxiliary heads and hidden states are left out."""
+    """Selects fields of a model's result, to drop auxiliary heads and hidden states."""
 
     def __init__(self, model: Any, names: Sequence[str]) -> None:
         super().__init__()

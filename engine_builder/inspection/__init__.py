@@ -1,1 +1,1 @@
-"""`quantrt inspect`: what a TensorRT release will do with a model, and what its errors mean."""
+"""`quantrt inspect`: predict what a TensorRT release does with a model, and explain its errors."""

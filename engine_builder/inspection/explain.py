@@ -1,4 +1,4 @@
-"""A TensorRT log to causes and fixes."""
+"""Find known messages in a TensorRT log, and report their causes and fixes."""
 
 import bisect
 import itertools
@@ -32,11 +32,13 @@ _NOT_COMPARED = re.compile(r"[^!-~]")
 
 
 def squeeze(text: str) -> str:
-    """A terminal wraps inside a word and a mail program between words, so spaces count for nothing."""
+    """Keep only visible ASCII, in lower case, so that line wrapping cannot hide a phrase."""
     return _NOT_COMPARED.sub("", text).lower()
 
 
 class Log:
+    """A log that can be searched regardless of line wrapping, colour codes and timestamps."""
+
     def __init__(self, data: bytes) -> None:
         text = decode_text(data, errors="replace")
         # NULs go first: they may sit inside an escape sequence or a CRLF.
@@ -47,18 +49,18 @@ class Log:
         self._ends = list(itertools.accumulate(map(len, squeezed)))
 
     def find(self, phrase: str) -> int | None:
-        """Where the phrase first starts."""
+        """Return the position of the first occurrence of `phrase`, or None."""
         position = self._text.find(squeeze(phrase))
         return position if position >= 0 else None
 
     def distances(self, phrase: str, position: int, reach: int) -> Iterator[int]:
-        """How far from `position` the phrase starts, each time that it does within `reach`."""
+        """Yield the distance from `position` to each occurrence of `phrase` within `reach`."""
         start = max(position - reach, 0)
         for found in re.finditer(re.escape(squeeze(phrase)), self._text[start : position + reach]):
             yield abs(start + found.start() - position)
 
     def line_at(self, position: int) -> int:
-        """An index into `lines`."""
+        """Return the index in `lines` of a position."""
         return bisect.bisect_right(self._ends, position)
 
 
@@ -74,12 +76,12 @@ class Recognized(BaseModel):
 class Explanation(BaseModel):
     log: str
     messages: list[Recognized]
-    # Set when the log's first error is none that is known.
+    # Set when the log's first error is not a known message.
     first_error: str | None
 
 
 def explain_log(path: Path, build_line: str = "quantrt build MODEL --out BUNDLE") -> Explanation:
-    """Each cause once: errors in the order of the log, then warnings."""
+    """Explain a log, listing each cause once: errors in log order, then warnings."""
     log = Log(read_bytes(path, "log", _MAX_LOG_BYTES))
     found = [
         (message, position)
@@ -121,7 +123,7 @@ def _node_named_before(log: Log, index: int) -> str | None:
 
 
 def _unknown_error(log: Log, known: list[int]) -> str | None:
-    """The first error, unless it only leads up to a known message."""
+    """Return the first error, unless a known message follows close behind it."""
     errors = (i for i, line in enumerate(log.lines) if _ERROR.search(line) and not _NOISE.search(line))
     first = next(errors, None)
     if first is None or (known and min(known) <= first + _NEAR_LINES):

@@ -1,4 +1,4 @@
-"""TensorRT's known messages, by a few words of each."""
+"""Known TensorRT messages, each matched by a short phrase."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ _INT8_FLAG = Rule(
 )
 _PROFILE = Rule(
     "no_profile",
-    "The model has free dimensions, and the build was given no sizes for them.",
+    "The model has dynamic dimensions, and the build was given no shapes for them.",
     f"Pass --optShapes to trtexec, or take the sizes from data: {BUILD} --calib DATA",
 )
 _CACHE_HEADER = Rule(

@@ -1,4 +1,4 @@
-"""What a build would change, without data and without writing anything."""
+"""Predict what a build would change, without data and without writing files."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class Preview:
 
 
 def preview_build(graph: gs.Graph) -> Preview:
-    """Takes over `graph`. The changes are those of a build with data only if it needs some."""
+    """List the changes that a build would make, assuming data only if it needs some. Mutates `graph`."""
     log = ChangeLog()
     model = normalize(graph, log).model
     try:

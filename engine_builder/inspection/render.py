@@ -1,4 +1,4 @@
-"""Reports as text for a terminal."""
+"""Format inspection reports for the terminal."""
 
 import textwrap
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _VERDICTS = {
     Verdict.BLOCKED: "blocked. TensorRT cannot build this file as it is.",
     Verdict.WRONG: "silently wrong. TensorRT builds an engine that does not compute what the file says.",
     Verdict.FLOAT: "runs in float. TensorRT builds it, but leaves quantized layers out of INT8.",
-    Verdict.OK: "ok. TensorRT takes the file and runs it as written.",
+    Verdict.OK: "ok. TensorRT accepts the file and runs it as written.",
 }
 
 

@@ -1,4 +1,4 @@
-"""One model and one target to a report."""
+"""Inspect one model for one TensorRT target."""
 
 import math
 import shlex
@@ -62,7 +62,7 @@ def inspect_model(
     draft: SpecDraft | None = None,
     preview: bool = True,
 ) -> Report:
-    """`path` is an ONNX file or a bundle. A bundle brings its own spec, and has no build to preview."""
+    """Inspect an ONNX file or a bundle. A bundle uses its own spec, and gets no build preview."""
     bundle = Bundle.open(path) if path.is_dir() else None
     model = read_model(bundle.model_path if bundle else path)
     graph = to_graph(model)
@@ -103,7 +103,7 @@ def _open_data(
 
 
 def _unexplained(trial: Sequence[Hit], found: Sequence[Hit]) -> list[Hit]:
-    """ONNX Runtime's words add nothing where a check has told the true cause."""
+    """Drop ONNX Runtime's error if a static check has already found its cause."""
     causes = (rules.SCALE_REDUCTION, rules.ZERO_POINT_COUNT, rules.MIXED_FLOATS, rules.FAKE_QUANT)
     told = any(hit.rule in causes for hit in found)
     return [hit for hit in trial if not (told and hit.rule == rules.DOES_NOT_RUN)]
@@ -127,7 +127,10 @@ def _coverage(survey: Survey, layers: Sequence[Layer], feeds: Tensors) -> Covera
 
 
 def _work_by_input(survey: Survey, node: gs.Node) -> int:
-    """Exact for ConvTranspose. A layer inside If or Loop counts each weight once."""
+    """Estimate a layer's multiply-adds.
+
+    Exact for ConvTranspose; inside If or Loop each weight counts once.
+    """
     data, weights = (survey.shape(tensor) or () for tensor in node.inputs[:2])
     return abs(math.prod((*data, *weights[1:]) if node.op == "ConvTranspose" else weights))
 

@@ -1,4 +1,4 @@
-"""Running the model on the CPU, to find what its structure does not show."""
+"""Run the model on the CPU to find faults that static checks miss."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -20,7 +20,7 @@ _DATA_DEPENDENT = ("NonZero", "NonMaxSuppression", "Unique", "Compress", "If", "
 
 
 def check_by_running(survey: Survey, samples: Iterable[Tensors] | None) -> Iterator[Hit]:
-    """Noise shows whether the file runs. Outputs are judged only on the user's data."""
+    """Run the model on `samples`, or on noise. Output values are checked only on real samples."""
     first: tuple[Tensors, Tensors] | None = None
     nonzero, varying, not_finite, inputs_vary = set[str](), set[str](), set[str](), False
     try:
@@ -70,7 +70,7 @@ def _explain_failure(survey: Survey, error: RunError, *, on_data: bool) -> Itera
 
 
 def _shapes_may_differ(survey: Survey) -> bool:
-    """True if another input could give the graph's tensors other shapes."""
+    """Return whether another input could give the graph's tensors other shapes."""
     specs = map(tensor_spec, survey.graph.inputs)
     steered = any(FREE in spec.shape or spec.dtype in ("int32", "int64") for spec in specs)
     return steered or any(node.op in _DATA_DEPENDENT for node in survey.nodes)

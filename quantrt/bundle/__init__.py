@@ -1,4 +1,4 @@
-"""A bundle on disk: opening one, and replacing one without ever leaving half of it."""
+"""Open bundles, and replace them atomically."""
 
 import ctypes
 import json
@@ -62,7 +62,7 @@ class Bundle:
 
     @property
     def name(self) -> str:
-        """The folder's name; for NAME/VERSION/, as the server lays bundles out, NAME."""
+        """The bundle's name: its folder's, or NAME in the server's NAME/VERSION/ layout."""
         folder = Path(os.path.normpath(self.path.absolute()))
         return folder.parent.name if folder.name.isdecimal() else folder.name
 
@@ -72,7 +72,7 @@ class Bundle:
 
 
 def is_bundle(path: Path) -> bool:
-    """True for a bundle of any format version. Other tools write a `manifest.json` too."""
+    """Return whether `path` is a bundle of any format version. Other tools write `manifest.json` too."""
     try:
         return _manifest_fields(path).get("format") == "quantrt-bundle"
     except InputError:
@@ -121,7 +121,7 @@ def _read_manifest(path: Path) -> Manifest:
 
 
 def check_replaceable(path: Path) -> None:
-    """Only nothing, an empty folder or a bundle that holds none of the user's files may be replaced."""
+    """Raise InputError unless `path` is absent, empty, or a bundle with none of the user's files."""
     if not path.exists():
         return
     if not path.is_dir() or (any(path.iterdir()) and not is_bundle(path)):
@@ -142,7 +142,7 @@ def staged_bundle(path: Path) -> AbstractContextManager[Path]:
 
 @contextmanager
 def staged_folder(path: Path, refuse_to_replace: Callable[[Path], None]) -> Iterator[Path]:
-    """Yield an empty folder that becomes `path` if the block succeeds, and vanishes if it does not."""
+    """Yield an empty folder that replaces `path` if the block succeeds, and is deleted otherwise."""
     refuse_to_replace(path)
     target = path.resolve()
     staging = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
@@ -175,7 +175,7 @@ def _swap_in(staging: Path, target: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, which survives even a kill. False where the system cannot."""
+    """Swap two folders atomically. Return False if the system does not support it."""
     if sys.platform != "linux":
         return False
     at_fdcwd, rename_exchange = -100, 2

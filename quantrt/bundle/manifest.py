@@ -56,7 +56,7 @@ class Coverage(BaseModel):
 
 
 class Measure(BaseModel):
-    """One figure of agreement with the source, and the limit that it is held to, if any."""
+    """One accuracy metric against the source model, and its threshold, if any."""
 
     name: str
     value: float

@@ -1,4 +1,4 @@
-"""The `quantrt` command. Command modules import their heavy parts inside the command."""
+"""The `quantrt` command. Commands import heavy dependencies only when they run."""
 
 import io
 import signal

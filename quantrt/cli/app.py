@@ -1,4 +1,4 @@
-"""Mounts the commands. Running one imports only its own package."""
+"""Register the commands. Running one imports only its own package."""
 
 from collections.abc import Iterable
 from typing import Annotated
@@ -28,7 +28,7 @@ COMMANDS = {
 
 def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
-        help="From an ONNX vision model to a served INT8 TensorRT engine.",
+        help="Convert an ONNX vision model to an INT8 TensorRT engine, and serve it.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -47,7 +47,7 @@ def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
 
 
 def __getattr__(name: str) -> typer.Typer:
-    """`app` has every command, so it is made only on request."""
+    """Create `app` lazily, since it imports every command."""
     if name != "app":
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
     return globals().setdefault(name, make_app())  # type: ignore[no-any-return]

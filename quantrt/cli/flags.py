@@ -10,16 +10,16 @@ from quantrt.options import BackendChoice
 BackendFlag = Annotated[
     BackendChoice,
     typer.Option(
-        help="auto takes TensorRT where there is an NVIDIA GPU, and else the CPU.", envvar="QUANTRT_BACKEND"
+        help="auto uses TensorRT if there is an NVIDIA GPU, otherwise the CPU.", envvar="QUANTRT_BACKEND"
     ),
 ]
 ThreadsFlag = Annotated[
-    int | None, typer.Option(min=1, max=1024, help="ONNX Runtime's threads. [default: one for each core]")
+    int | None, typer.Option(min=1, max=1024, help="ONNX Runtime threads (default: one per core).")
 ]
 EngineDirFlag = Annotated[
     Path | None,
     typer.Option(
-        help="Where engines for this GPU are kept. [default: the user's cache folder]",
+        help="Folder for built engines (default: the user's cache folder).",
         envvar="QUANTRT_ENGINE_DIR",
     ),
 ]
@@ -27,10 +27,10 @@ AllowFailedFlag = Annotated[
     bool, typer.Option("--allow-failed", help="Use a bundle that failed its accuracy gate.")
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-MarkdownFlag = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as Markdown.")]
+MarkdownFlag = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the result as Markdown.")]
 ThresholdFlag = Annotated[
-    list[str] | None, typer.Option(metavar="NAME=VALUE", help="Change a limit of the gate.")
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="Override an accuracy gate threshold.")
 ]
 MinSqnrFlag = Annotated[
-    float | None, typer.Option(metavar="DB", help="Fail under this signal-to-noise ratio.")
+    float | None, typer.Option(metavar="DB", help="Minimum output signal-to-noise ratio (SQNR).")
 ]

@@ -18,27 +18,27 @@ from quantrt.options import BackendChoice
 if TYPE_CHECKING:
     from quantrt.runtime.model import Model
 
-_FROM_SPEC = "[default: the spec's]"
+_FROM_SPEC = "(default: from the spec)."
 
 
 def predict(
-    bundle: Annotated[Path, typer.Argument(help="A folder made by quantrt build.")],
+    bundle: Annotated[Path, typer.Argument(help="Bundle folder written by 'quantrt build'.")],
     images: Annotated[list[Path], typer.Argument(help="Images, or folders of them.")],
-    out: Annotated[Path | None, typer.Option(help="Save drawn images here, as NAME.result.jpg.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Save annotated images here, as NAME.result.jpg.")] = None,
     as_json: JsonFlag = False,
-    score_threshold: Annotated[float | None, typer.Option(help=f"The lowest score. {_FROM_SPEC}")] = None,
-    iou_threshold: Annotated[float | None, typer.Option(help=f"The most overlap. {_FROM_SPEC}")] = None,
-    max_detections: Annotated[int | None, typer.Option(help=f"The most boxes. {_FROM_SPEC}")] = None,
-    classes: Annotated[list[str] | None, typer.Option(help="Keep these labels or ids only.")] = None,
+    score_threshold: Annotated[float | None, typer.Option(help=f"Minimum score {_FROM_SPEC}")] = None,
+    iou_threshold: Annotated[float | None, typer.Option(help=f"NMS IoU threshold {_FROM_SPEC}")] = None,
+    max_detections: Annotated[int | None, typer.Option(help=f"Maximum number of boxes {_FROM_SPEC}")] = None,
+    classes: Annotated[list[str] | None, typer.Option(help="Labels or ids to keep. Comma-separated.")] = None,
     backend: BackendFlag = BackendChoice.AUTO,
     threads: ThreadsFlag = None,
     engine_dir: EngineDirFlag = None,
     allow_failed: AllowFailedFlag = False,
 ) -> None:
-    """Find boxes, masks or classes in images, with no server."""
+    """Run a bundle on images without a server: detection, segmentation or classification."""
     if out is not None and bundle.is_dir() and out.resolve().is_relative_to(bundle.resolve()):
         raise InputError(f"'{out}' is inside the bundle, which is never changed. Choose another --out.")
-    paths = [path for image in images for path in _pictures_in(image)]
+    paths = [path for image in images for path in _images_in(image)]
     settings = {
         "score_threshold": score_threshold,
         "iou_threshold": iou_threshold,
@@ -56,7 +56,7 @@ def predict(
         say_json(report)
 
 
-def _pictures_in(path: Path) -> list[Path]:
+def _images_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     found = [file for file in path.iterdir() if file.suffix.lower() in IMAGE_SUFFIXES and file.name[0] != "."]
@@ -91,7 +91,7 @@ def _predict_all(
 
 
 def _drawing_paths(paths: Sequence[Path], out: Path) -> Iterator[Path]:
-    """A file in `out` for each image, which is neither an input nor another image's drawing."""
+    """Yield a unique output path for each image, never that of an input."""
     taken = {_identity(path) for path in paths}
     for path in paths:
         # File names end at 255 bytes.

@@ -125,7 +125,7 @@ class Segmenter(Module):  # type: ignore[misc]
 
 
 def decode_grids(grids: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-    """Raw grids, coarse first -> boxes_xyxy [batch, slots, 4] and logits [batch, slots, 1 + classes]."""
+    """Decode grids, coarse first, to boxes_xyxy [batch, slots, 4] and logits [batch, slots, 1 + classes]."""
     boxes, logits = [], []
     for grid, anchors_wh in zip(grids, reversed(ANCHORS_WH), strict=True):
         cells = grid.shape[-1]
@@ -139,7 +139,7 @@ def decode_grids(grids: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
 
 
 def box_iou(first_xyxy: Tensor, second_xyxy: Tensor) -> Tensor:
-    """Intersection over union; the leading axes broadcast."""
+    """Compute intersection over union, broadcast over the leading axes."""
     near = torch.maximum(first_xyxy[..., :2], second_xyxy[..., :2])
     far = torch.minimum(first_xyxy[..., 2:], second_xyxy[..., 2:])
     shared = (far - near).clamp(min=0).prod(-1)
@@ -148,21 +148,21 @@ def box_iou(first_xyxy: Tensor, second_xyxy: Tensor) -> Tensor:
 
 
 def detection_loss(grids: tuple[Tensor, Tensor], objects: Tensor) -> Tensor:
-    """`objects` has a row of (image, class, x1, y1, x2, y2) for each shape in the batch."""
+    """Compute the YOLO loss. `objects` has a row of (image, class, x1, y1, x2, y2) for each shape."""
     boxes, logits = decode_grids(grids)
-    picture, class_id, truth = objects[:, 0].long(), objects[:, 1].long(), objects[:, 2:]
+    image, class_id, truth = objects[:, 0].long(), objects[:, 1].long(), objects[:, 2:]
     # Zero logits decode to the anchors. Every anchor near the best one learns the shape: with a single
     # owner, a shape between two cells would get half a score from each and miss the threshold.
     anchors, _ = decode_grids(tuple(torch.zeros_like(grid[:1]) for grid in grids))
     fit = box_iou(anchors, truth[:, None])
     shape, slot = (fit >= 0.8 * fit.amax(1, keepdim=True)).nonzero(as_tuple=True)
-    owners = picture[shape], slot
+    owners = image[shape], slot
 
     present = torch.zeros_like(logits[..., 0])
     present[owners] = 1
     # As in YOLOv3, a good box from another anchor is not punished: suppression removes it.
-    good = (box_iou(boxes.detach()[picture], truth[:, None]) > 0.6).float()
-    ignored = torch.zeros_like(present).index_add_(0, picture, good) > 0
+    good = (box_iou(boxes.detach()[image], truth[:, None]) > 0.6).float()
+    ignored = torch.zeros_like(present).index_add_(0, image, good) > 0
     weight = torch.maximum(present, (~ignored).float())
 
     bce = functional.binary_cross_entropy_with_logits

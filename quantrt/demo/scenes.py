@@ -1,4 +1,4 @@
-"""Generated images of coloured shapes, with their boxes and masks: what the sample models know."""
+"""Generate images of coloured shapes with their boxes and masks: the sample models' data."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _hsv_to_rgb(hue_deg: float, saturation: float, value: float) -> NDArray[np.f
 
 
 def _make_background(rng: np.random.Generator, size_hw: tuple[int, int], *, dark: bool) -> NDArray[np.uint8]:
-    """A dusk or pastel wash of neighbouring hues, with a little grain."""
+    """Draw a dark or pastel gradient of neighbouring hues, with a little noise."""
     hue_deg = rng.uniform(0, 360)
     low, high = ((-40, 0.3, 0.12), (40, 0.6, 0.34)) if dark else ((-40, 0.03, 0.88), (40, 0.18, 0.98))
     knots = np.array([_hsv_to_rgb(hue_deg + h, s, v) for h, s, v in rng.uniform(low, high, (9, 3))])
@@ -64,7 +64,7 @@ def _make_background(rng: np.random.Generator, size_hw: tuple[int, int], *, dark
 
 
 def _make_outline(rng: np.random.Generator, shape: str, short_side_px: int) -> NDArray[np.float64]:
-    """The (x, y) corners of a tilted regular polygon whose box starts at the origin."""
+    """Return the (x, y) corners of a tilted regular polygon whose box starts at the origin."""
     corners = _CORNERS[shape]
     flat_base_rad = np.pi / 2 + np.pi / corners
     tilt_rad = rng.uniform(-_MAX_TILT_RAD, _MAX_TILT_RAD)

@@ -59,7 +59,7 @@ class Recipe:
 
 
 def generate(seed: int, count: int) -> Iterator[Scene]:
-    """Scenes from 1:2 to 2:1, of several sizes: stretching changes both the shapes and their edges."""
+    """Yield scenes of several sizes, with aspect ratios from 1:2 to 2:1."""
     rng = np.random.default_rng(seed)
     for _ in range(count):
         side_px, stretch = rng.uniform(160, 420), 2 ** rng.uniform(-0.5, 0.5)
@@ -67,7 +67,7 @@ def generate(seed: int, count: int) -> Iterator[Scene]:
 
 
 def stretch_to_input(scene: Scene) -> Scene:
-    """The scene as the networks see it."""
+    """Resize a scene to the networks' input size."""
     height, width = scene.label_map.shape
     size = (INPUT_PX, INPUT_PX)
     return Scene(
@@ -95,8 +95,8 @@ def _to_images(recipe: Recipe, batch: list[Scene]) -> Tensor:
 
 def _detector_loss(grids: tuple[Tensor, Tensor], batch: list[Scene]) -> Tensor:
     objects = [
-        [picture, class_id, *box]
-        for picture, scene in enumerate(batch)
+        [image, class_id, *box]
+        for image, scene in enumerate(batch)
         for class_id, box in zip(scene.class_ids.tolist(), scene.boxes_xyxy.tolist(), strict=True)
     ]
     return networks.detection_loss(grids, torch.tensor(objects))
@@ -158,7 +158,7 @@ def load(recipe: Recipe, path: Path) -> Predict:
 
 
 def _detect(grids: tuple[Tensor, ...]) -> list[tuple[int, Tensor]]:
-    """(class, box_xyxy) pairs left by the threshold and by suppression within each class."""
+    """Return the (class, box_xyxy) pairs left after the score threshold and per-class NMS."""
     boxes, logits = (batch[0] for batch in networks.decode_grids(grids))
     scores, class_ids = (logits[:, :1].sigmoid() * logits[:, 1:].sigmoid()).max(1)
     kept: list[tuple[int, Tensor]] = []

@@ -1,4 +1,4 @@
-"""Child processes, for work that can crash or that would start CUDA in this one."""
+"""Run child processes, for work that can crash or that would initialize CUDA in this one."""
 
 import os
 import signal
@@ -29,7 +29,7 @@ class ChildResult:
 
     @property
     def error(self) -> str:
-        """What a quantrt command said as it failed. Empty if it died without a word."""
+        """The error message that a quantrt command printed, or an empty string."""
         return ("\n" + self.stderr).partition("\nerror: ")[2].strip()
 
     @property
@@ -42,7 +42,7 @@ class ChildResult:
 
 
 def python_command(module: str, arguments: Sequence[str]) -> list[str]:
-    """Like `python -m module`, but it imports what this process would. Run it in `python_environment()`."""
+    """Return the equivalent of `python -m module` with this process's imports. Use `python_environment()`."""
     return [sys.executable, "-c", _RUN_MODULE, module, *arguments]
 
 
@@ -58,7 +58,10 @@ def run_module(
     env: Mapping[str, str] | None = None,
     tick: Callable[[], None] = lambda: None,
 ) -> ChildResult:
-    """Run `python -m module`, and call `tick` meanwhile. Any exception here stops it, Ctrl-C included."""
+    """Run `python -m module`, calling `tick` periodically.
+
+    Any exception, including Ctrl-C, stops the child.
+    """
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
         child = subprocess.Popen(
             python_command(module, arguments),

@@ -17,7 +17,7 @@ onnxruntime.set_default_logger_severity(_FATAL_ONLY)
 
 
 def cpu_session(model: Path | bytes, *, threads: int | None = None, optimize: bool = True) -> Any:
-    """A session in which Q/DQ pairs round exactly as written, on every CPU."""
+    """Create an ONNX Runtime session in which Q/DQ pairs round exactly as written, on every CPU."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads or 0

@@ -1,4 +1,4 @@
-"""Engines that other tools built: a folder with one engine file and, for images, a `spec.toml`."""
+"""Load engines built by other tools: a folder with one engine file and, for images, a `spec.toml`."""
 
 import json
 import struct
@@ -29,20 +29,20 @@ _LONGEST_PREFIX = 16 << 20
 class ForeignBackend(GpuBackend):
     @property
     def max_batch(self) -> int:
-        """An image engine with a free first axis on every tensor is taken to run a batch along it."""
+        """The profile's largest batch, if the first axis of every tensor is dynamic; otherwise 1."""
         free = all(spec.shape[:1] == (FREE,) for spec in (*self.inputs, *self.outputs))
         return min(shapes.max[0] for shapes in self.profile.values()) if free else 1
 
 
 def engine_files(path: Path) -> list[Path]:
-    """Empty unless `path` is an engine file, or a folder of them that is no bundle."""
+    """Return the engine files that `path` is or contains. A bundle has none."""
     if path.is_dir() and not (path / MANIFEST).exists():
         return sorted(one for one in path.iterdir() if one.suffix.lower() in SUFFIXES and one.is_file())
     return [path] if path.suffix.lower() in SUFFIXES and path.is_file() else []
 
 
 def read_prefix(path: Path) -> tuple[int, dict[str, Any]]:
-    """Where the plan starts, and the JSON that Ultralytics puts before it, behind its length."""
+    """Return the plan's offset, and the length-prefixed JSON metadata that Ultralytics writes before it."""
     with path.open("rb") as file:
         head = file.read(5).ljust(5, b"\0")
         (length,) = struct.unpack("<I", head[:4])
@@ -57,7 +57,7 @@ def read_prefix(path: Path) -> tuple[int, dict[str, Any]]:
 
 
 def open_foreign(path: Path, choice: BackendChoice | str) -> tuple[Bundle, ForeignBackend]:
-    """The engine, and a description of it in the terms of a bundle."""
+    """Load a prebuilt engine. Return a bundle that describes it, and its backend."""
     file, *others = engine_files(path)
     if others:
         raise InputError(f"'{path}' holds {len(others) + 1} engines. Give each one a folder of its own.")
@@ -99,14 +99,14 @@ def _read_draft(path: Path, metadata: dict[str, Any]) -> SpecDraft | None:
 
 
 def _declared_precision(metadata: dict[str, Any]) -> Precision:
-    """A plan does not say, so without metadata nothing below FP32 is claimed."""
+    """Read the precision from the metadata. A plan does not record it, so the default is FP32."""
     flags = metadata.get("args")
     flags = flags if isinstance(flags, dict) else {}
     return Precision.INT8 if flags.get("int8") else Precision.FP16 if flags.get("half") else Precision.FP32
 
 
 def _fit(draft: SpecDraft, backend: GpuBackend, metadata: dict[str, Any]) -> Spec:
-    """The draft with the engine's image size, tried on one image."""
+    """Fit the draft to the engine's image size, and check it on one blank image."""
     if len(backend.inputs) != 1:
         raise InputError(
             f"A spec describes one image input, but the engine takes {', '.join(map(str, backend.inputs))}."

@@ -1,4 +1,4 @@
-"""A bundle on TensorRT: an engine for images, and one for the tensors of `model.onnx` once it is wanted."""
+"""Run a bundle on TensorRT, with an image engine and a tensor engine that is loaded on first use."""
 
 import threading
 from collections.abc import Mapping
@@ -21,23 +21,24 @@ class ImageBackend(Backend):
         spec = bundle.manifest.spec
         assert spec is not None
         self._bundle, self._engine_dir, self._precision = bundle, engine_dir, precision
-        self.pictures = open_engine(bundle, Form.IMAGES, engine_dir, precision)
-        self.description = self.pictures.description
-        if self.pictures.record.takes_pixels:
+        # `pictures` is the released name.
+        self.images = self.pictures = open_engine(bundle, Form.IMAGES, engine_dir, precision)
+        self.description = self.images.description
+        if self.images.record.takes_pixels:
             order = "GRAY" if spec.preprocess.channel_order == "GRAY" else "RGB"
             pixels = spec.preprocess.model_copy(update={"layout": "NHWC", "channel_order": order})
             spec = spec.model_copy(update={"preprocess": pixels})
-        self.pipeline = Pipeline(spec, self.pictures.inputs[0], self.pictures.outputs)
+        self.pipeline = Pipeline(spec, self.images.inputs[0], self.images.outputs)
         self._tensors: BundleBackend | None = None
         self._opening, self._closed = threading.Lock(), False
 
     @property
     def healthy(self) -> bool:
-        return self.pictures.healthy
+        return self.images.healthy
 
     @property
     def image_backend(self) -> BundleBackend:
-        return self.pictures
+        return self.images
 
     def image_pipeline(self, pipeline: Pipeline) -> Pipeline:
         return self.pipeline
@@ -53,9 +54,9 @@ class ImageBackend(Backend):
         return self._tensors.run(feeds)
 
     def close(self) -> None:
-        # Without the lock, which a build holds for minutes: `run` closes what it has opened too late.
+        # Skip the lock, which a build holds for minutes. `run` closes an engine that opens after this.
         self._closed = True
-        self.pictures.close()
+        self.images.close()
         if self._tensors is not None:
             self._tensors.close()
 

@@ -221,12 +221,12 @@ class Model:
             batch: Up to `max_batch` inputs from `prepare`.
         """
         image_input = self.pipeline.image_input
-        pictures = [feeds[image_input.name] for feeds in batch]
+        images = [feeds[image_input.name] for feeds in batch]
         # A fixed batch is filled with copies.
-        pictures += pictures[-1:] * (image_input.shape[0] - len(batch))
-        if len(pictures) == 1:
+        images += images[-1:] * (image_input.shape[0] - len(batch))
+        if len(images) == 1:
             return [self.image_backend.run(batch[0])]
-        outputs = self.image_backend.run({image_input.name: np.concatenate(pictures)})
+        outputs = self.image_backend.run({image_input.name: np.concatenate(images)})
         if self._mixes_images:
             return [outputs]
         return [
@@ -271,7 +271,7 @@ def open_model(
     name: str | None = None,
     allow_failed: bool = False,
 ) -> Model:
-    """A bundle, or an engine built elsewhere. A failed accuracy gate is refused, unless `allow_failed`."""
+    """Open a bundle or a prebuilt engine. A failed accuracy gate is refused, unless `allow_failed`."""
     if engine_files(path):
         return Model(*open_foreign(path, backend), name)
     bundle = Bundle.open(path)

@@ -1,4 +1,4 @@
-"""Choosing the backend for this machine."""
+"""Select the backend for this machine."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ from quantrt.runtime.tensorrt.options import EngineOptions
 def open_backend(
     bundle: Bundle, choice: BackendChoice | str, *, threads: int | None = None, engine_dir: Path | None = None
 ) -> Backend:
-    """A backend on the tensors of `model.onnx`."""
+    """Open a backend that takes the input tensors of `model.onnx`."""
     if not wants_gpu(choice):
         from quantrt.runtime.cpu import CpuBackend  # ONNX Runtime is memory that a Jetson can save.
 
@@ -37,7 +37,7 @@ def open_backend(
 
 
 def wants_gpu(choice: BackendChoice | str) -> bool:
-    """`auto` is the CPU only on a machine with no NVIDIA GPU. Where there is one, it must work."""
+    """Return whether to use TensorRT. `auto` uses the CPU only if the machine has no NVIDIA GPU."""
     if choice not in tuple(BackendChoice):
         raise InputError(f"There is no backend '{choice}'. Choose one of: {', '.join(BackendChoice)}.")
     return find_hardware() is not None if choice == BackendChoice.AUTO else choice == BackendChoice.TENSORRT
@@ -64,7 +64,7 @@ def _offering_the_cpu() -> Iterator[None]:
 
 
 def find_runtime() -> tuple[Builder, Callable[[], Stream]]:
-    """The TensorRT and the CUDA binding that run engines here."""
+    """Return the TensorRT install and the CUDA binding that run engines on this machine."""
     hardware = find_hardware()
     if hardware is None:
         raise MachineError(

@@ -1,4 +1,4 @@
-"""The model spec: how an image becomes the model's input, and its outputs become boxes or masks."""
+"""The model spec: labels, preprocessing and output decoding."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ class Spec(BaseModel):
     # Empty: classes are named by their numbers.
     labels: list[str] = []
     preprocess: Preprocess = Preprocess()
-    # None: images calibrate the model, and its outputs stay plain tensors.
+    # None: images calibrate the model, and its outputs stay raw tensors.
     decoder: SerializeAsAny[Decoder] | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""Specs as people write them: a TOML file over a preset, with labels in a list, a file or a named set."""
+"""Read and write spec files: TOML over a preset, with labels as a list, a file or a built-in set."""
 
 import re
 import sys
@@ -29,9 +29,9 @@ Table = dict[str, Any]
 
 @dataclass(frozen=True)
 class SpecDraft:
-    """A spec that has not met its model yet.
+    """A spec that has not been fitted to a model yet.
 
-    A preset's labels and image size are only its family's usual ones, so they yield to the model.
+    A preset's labels and image size are only defaults for its family; the model's own take precedence.
     """
 
     spec: Spec
@@ -44,11 +44,12 @@ def preset_names() -> list[str]:
 
 
 def spec_beside(model: Path) -> Path:
-    """Where `quantrt export` writes a model's spec, and `quantrt build` looks for it."""
+    """Return the path where `quantrt export` writes a model's spec, and `quantrt build` looks for it."""
     return model.with_suffix(".spec.toml")
 
 
 def given_spec(model: Path, config: Path | None, preset: str | None) -> SpecDraft | None:
+    """Read the spec from `config` or `preset`, or else from the file next to the model, if there is one."""
     if config or preset:
         return read_spec(config, preset)
     if not model.name or not (beside := spec_beside(model)).is_file():
@@ -58,6 +59,7 @@ def given_spec(model: Path, config: Path | None, preset: str | None) -> SpecDraf
 
 
 def read_spec(config: Path | None = None, preset: str | None = None, *, where: str = "") -> SpecDraft:
+    """Read and validate a spec file, a preset, or both. `where` names the source in errors."""
     own = _read_toml(config) if config else {}
     where = where or (f"the spec '{config}'" if config else f"the preset '{preset}'")
     if config and not own and not preset:

@@ -1,4 +1,4 @@
-"""Class names, from the files that training tools and people write."""
+"""Read class names from text, CSV, JSON and YAML label files."""
 
 import csv
 import json
@@ -21,7 +21,7 @@ _PLAIN = "Write one class name on each line."
 
 
 def read_labels(name: str, folder: Path) -> list[str]:
-    """A named set, or a file in `folder`."""
+    """Read a built-in label set, or a label file relative to `folder`."""
     sets = {path.stem: path for path in sorted(_SETS.glob("*.txt"))}
     # pathlib's forms of these two raise on an unknown user and on a name that is too long.
     path = sets.get(name, folder / os.path.expanduser(name))  # noqa: PTH111
@@ -41,20 +41,22 @@ def read_labels(name: str, folder: Path) -> list[str]:
 
 
 def labels_from(value: Any) -> list[str]:
-    """From a list of names, or a table of id to name or name to id. Raises ValueError."""
+    """Convert a list of names, or a mapping between ids and names, to labels. Raises ValueError."""
     if isinstance(value, Mapping) and value:
         if all(type(each) is int for each in value.values()):
-            return _placed([(class_id, name) for name, class_id in value.items()])
+            return _order_by_id([(class_id, name) for name, class_id in value.items()])
         if all(re.fullmatch("[0-9]{1,9}", str(key)) for key in value):
             # Keras' ImageNet index pairs each name with its WordNet id.
-            return _placed([(int(k), v[-1] if isinstance(v, list) and v else v) for k, v in value.items()])
+            return _order_by_id(
+                [(int(k), v[-1] if isinstance(v, list) and v else v) for k, v in value.items()]
+            )
     if isinstance(value, list):
-        return _placed(list(enumerate(value)))
+        return _order_by_id(list(enumerate(value)))
     raise ValueError("it holds neither a list of names nor a table of ids and names")
 
 
-def _placed(pairs: list[tuple[int, Any]]) -> list[str]:
-    """An id that has no name is named by its number."""
+def _order_by_id(pairs: list[tuple[int, Any]]) -> list[str]:
+    """Order names by class id. An id with no name is labelled with its number."""
     names: dict[int, str] = {}
     for class_id, name in pairs:
         if not 0 <= class_id <= _MAX_CLASS_ID or class_id in names:
@@ -90,7 +92,7 @@ def _parse(text: str, suffix: str) -> list[str]:
     numbered = [found for line in lines if (found := _NUMBERED.fullmatch(line))]
     # "20 km/h" and "30 km/h" are names, so ids must start where ids do.
     if len(numbered) == len(lines) > 1 and int(numbered[0][1]) <= 1:
-        return _placed([(int(found[1]), _unquoted(found[2].rstrip(",}"))) for found in numbered])
+        return _order_by_id([(int(found[1]), _unquoted(found[2].rstrip(",}"))) for found in numbered])
     if len(lines) == 1 and re.search("[;,\t]", lines[0]):  # DeepStream's classifiers, or one pasted row.
         lines = [name for name in re.split(";" if ";" in lines[0] else "[,\t]", lines[0]) if name.strip()]
     return labels_from([_unquoted(re.sub(r"^n[0-9]{8}\s+", "", line)) for line in lines])
@@ -123,14 +125,14 @@ def _table(lines: list[str]) -> list[str]:
     if has_ids and any(len(row) != 2 for row in rows):
         raise ValueError("a row lacks its id or its name")
     if all(len(row) == 2 and re.fullmatch(r"[0-9]{1,9}(\.0+)?", row[0]) for row in rows):
-        return _placed([(int(float(class_id)), name) for class_id, name in rows])
+        return _order_by_id([(int(float(class_id)), name) for class_id, name in rows])
     if len(rows) == 1 or all(len(row) == 1 for row in rows):
         return labels_from([cell for row in rows for cell in row])
     raise ValueError("its columns are not 'id' and 'name'")
 
 
 def yaml_names(text: str) -> list[str]:
-    """The `names` of a YOLO data set; empty if it has none. Raises ValueError."""
+    """Return the `names` of a YOLO dataset file, or an empty list. Raises ValueError."""
     import yaml
 
     text = re.sub(r"[^\S\n]", " ", text.expandtabs(2))  # YAML allows only plain spaces as indentation.

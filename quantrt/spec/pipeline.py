@@ -1,4 +1,4 @@
-"""A spec bound to a model's tensors: the steps on either side of inference."""
+"""Preprocessing and decoding: a spec bound to a model's input and outputs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,13 +21,14 @@ class Pipeline:
     outputs: Sequence[TensorSpec]
 
     def prepare(self, rgb: Array, *, fill_batch: bool = True) -> tuple[Tensors, Framing]:
+        """Preprocess an RGB image. Return the model's feeds, and the image's framing in the input."""
         tensor, framing = preprocess(rgb, self.spec.preprocess, self.image_input.dtype)
         if fill_batch and self.image_input.shape[0] > 1:  # A fixed batch is filled with copies.
             tensor = np.repeat(tensor, self.image_input.shape[0], axis=0)
         return {self.image_input.name: tensor}, framing
 
     def decoder(self, **overrides: object) -> Decoder:
-        """The spec's decoder, with those of `overrides` that are not None in place of its settings."""
+        """Return the spec's decoder, with the `overrides` that are not None applied."""
         decoder = self.spec.decoder
         if decoder is None:
             raise InputError(
@@ -42,7 +43,7 @@ class Pipeline:
             raise InputError(f"Cannot set the decoder's options: {describe_invalid(error)}.") from error
 
     def class_ids(self, given: str | Sequence[str | int]) -> tuple[int, ...] | None:
-        """From labels and ids, which commas may part. None stands for all."""
+        """Resolve labels and ids, optionally comma-separated, to class ids. None means all classes."""
         labels, found = self.spec.labels, []
         for entry in [given] if isinstance(given, str) else given:
             text = str(entry)
@@ -59,6 +60,7 @@ class Pipeline:
         return tuple(found) or None
 
     def real_outputs(self, outputs: Mapping[str, Array]) -> list[Array]:
+        """Return the outputs in the model's order, dequantized."""
         return [spec.real_values(outputs[spec.name]) for spec in self.outputs]
 
     def decode(

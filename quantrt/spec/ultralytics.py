@@ -1,4 +1,4 @@
-"""What Ultralytics' exporters say about a model. Any key may be missing or malformed."""
+"""Read the metadata that Ultralytics' exporters write. Any key may be missing or malformed."""
 
 import ast
 import warnings
@@ -14,7 +14,7 @@ _MAX_VALUE_LENGTH = 1 << 20
 
 
 def drafts_from_metadata(metadata: Mapping[str, Any]) -> dict[str, SpecDraft]:
-    """The presets that the metadata allows, with its labels and size. Values are literals or their text."""
+    """Return the presets that match the metadata, with its labels and image size applied."""
     values = {key: _literal(value) for key, value in metadata.items()}
     drafts = {}
     for name in _presets(values):

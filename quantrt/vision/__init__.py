@@ -1,1 +1,1 @@
-"""Images in, boxes and masks out: one implementation for calibration, scoring and serving."""
+"""Image decoding, preprocessing and output decoding, shared by calibration, evaluation and serving."""

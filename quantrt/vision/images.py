@@ -1,4 +1,4 @@
-"""Image files to RGB arrays, turned and flattened as a viewer shows them."""
+"""Decode image files to RGB arrays, applying EXIF orientation and flattening transparency."""
 
 import io
 import os
@@ -30,7 +30,7 @@ _SIGNATURES = {
     b"\x93NUMPY": "a NumPy array",
 }
 _EXIF_ORIENTATION = 0x0112
-_TURNS = {
+_ORIENTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -48,7 +48,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class ImageError(InputError):
-    """This image cannot be used, though the next one may be."""
+    """One image cannot be used. Callers may skip it and continue."""
 
 
 def decode_image(data: bytes) -> Array:
@@ -72,7 +72,7 @@ def decode_scaled(
     with _explained_failures(data, max_pixels), Image.open(io.BytesIO(data), formats=FORMATS) as image:
         _check_size(image.size, max_pixels)
         is_colour_jpeg = image.format in ("JPEG", "MPO") and image.mode == "RGB"  # Many phones write MPO.
-        if is_colour_jpeg and (quick := decode_jpeg(data, image.size[::-1], _upright_turn(image), needed_hw)):
+        if is_colour_jpeg and (quick := decode_jpeg(data, image.size[::-1], _orientation(image), needed_hw)):
             return quick
         rgb = _to_rgb(image)
         return rgb, (rgb.shape[0], rgb.shape[1])
@@ -88,7 +88,7 @@ def read_image(path: Path) -> Array:
 
 
 def as_rgb(source: ImageSource) -> Array:
-    """Take a path, a file's bytes, a Pillow image, or a uint8 array in RGB, RGBA or grey."""
+    """Convert a path, encoded bytes, a Pillow image, or a uint8 RGB, RGBA or grey array to an RGB array."""
     if isinstance(source, bytes | bytearray | memoryview):
         return decode_image(bytes(source))
     if isinstance(source, Image.Image):
@@ -145,16 +145,16 @@ def _unidentified(data: bytes) -> ImageError:
     return ImageError(f"This is not an image in a supported format ({', '.join(FORMATS)}).{advice}")
 
 
-def _upright_turn(image: Image.Image) -> Image.Transpose | None:
+def _orientation(image: Image.Image) -> Image.Transpose | None:
     try:
-        return _TURNS.get(image.getexif().get(_EXIF_ORIENTATION, 1))
+        return _ORIENTATIONS.get(image.getexif().get(_EXIF_ORIENTATION, 1))
     except Exception:  # Viewers show an image whose metadata is damaged, and so do we.
         return None
 
 
 def _to_rgb(image: Image.Image) -> Array:
     image.load()  # First, because loading a TIFF turns it and drops its orientation.
-    if (turn := _upright_turn(image)) is not None:
+    if (turn := _orientation(image)) is not None:
         image = image.transpose(turn)
     if image.mode == "F":
         raise ImageError("The image's pixels are floats of unknown range. Save it with 8 or 16 bits.")

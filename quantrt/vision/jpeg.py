@@ -1,4 +1,4 @@
-"""Colour JPEGs through simplejpeg. It takes half of Pillow's time, but refuses harmless faults."""
+"""Decode colour JPEGs with simplejpeg. It is twice as fast as Pillow, but rejects slightly damaged files."""
 
 from collections.abc import Callable
 
@@ -13,8 +13,8 @@ _Size = tuple[int, int]
 
 _METADATA, _START_OF_SCAN = 0xE1, 0xDA
 _MAX_SEGMENTS = 32
-# Pillow's turns on an array: whether to swap the axes, and then cv2.flip's code.
-_ARRAY_TURNS = {
+# Pillow's transposes on an array: whether to swap the axes, and then cv2.flip's code.
+_ARRAY_TRANSPOSES = {
     Image.Transpose.FLIP_LEFT_RIGHT: (False, 1),
     Image.Transpose.ROTATE_180: (False, -1),
     Image.Transpose.FLIP_TOP_BOTTOM: (False, 0),
@@ -26,7 +26,7 @@ _ARRAY_TURNS = {
 
 
 def plain_size(data: bytes) -> _Size | None:
-    """The height and width of a colour JPEG with no EXIF or XMP to turn it, as cameras stream them."""
+    """Return the height and width of a colour JPEG with no EXIF or XMP segment, otherwise None."""
     at = 2
     for _ in range(_MAX_SEGMENTS):
         segment = data[at : at + 4]
@@ -50,8 +50,8 @@ def plain_size(data: bytes) -> _Size | None:
 def decode_jpeg(
     data: bytes, stored_hw: _Size, turn: Image.Transpose | None, needed_hw: Callable[[_Size], _Size] | None
 ) -> tuple[Array, _Size] | None:
-    """The upright pixels and the upright image's own size. None leaves the file to Pillow."""
-    swapped, flip = (False, None) if turn is None else _ARRAY_TURNS[turn]
+    """Return the oriented pixels and the oriented full size, or None if Pillow should decode the file."""
+    swapped, flip = (False, None) if turn is None else _ARRAY_TRANSPOSES[turn]
     size_hw, shrink = stored_hw[::-1] if swapped else stored_hw, 1
     if needed_hw:
         room = min(own / needed for own, needed in zip(size_hw, needed_hw(size_hw), strict=True))

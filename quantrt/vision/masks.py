@@ -1,4 +1,4 @@
-"""Label maps as COCO run-length encoding, PNG and polygons. The first two are faster than the libraries'."""
+"""Encode masks as COCO RLE, PNG and polygons. The RLE and PNG writers are faster than the libraries'."""
 
 import struct
 from collections.abc import Iterator
@@ -9,6 +9,9 @@ import numpy as np
 from isal import isal_zlib
 
 from quantrt.tensors import Array
+
+_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_FILTER_UP = 2
 
 
 def encode_classes(label_map: Array) -> Iterator[tuple[int, int, str]]:
@@ -27,7 +30,7 @@ def encode_classes(label_map: Array) -> Iterator[tuple[int, int, str]]:
 
 
 def _compress(counts: Array) -> str:
-    """COCO's string form: differences two apart, as signed groups of five bits, lowest first."""
+    """Encode counts as COCO's string: differences two apart, in signed five-bit groups, lowest first."""
     values = counts.astype(np.int64)
     values[3:] -= counts[1:-2]
     shifted = values[:, None] >> (5 * np.arange(7))
@@ -37,12 +40,8 @@ def _compress(counts: Array) -> str:
     return bytes(characters[written].astype(np.uint8)).decode("ascii")
 
 
-_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_FILTER_UP = 2
-
-
 def label_png(label_map: Array) -> bytes:
-    """Grey, of 8 or 16 bits. Each row is stored less the one above, which leaves almost only zeros."""
+    """Encode a label map as an 8- or 16-bit greyscale PNG. The Up filter leaves almost only zeros."""
     height, width = label_map.shape
     depth = 1 if label_map.dtype == np.uint8 else 2
     octets = np.ascontiguousarray(label_map, f">u{depth}").view(np.uint8)
@@ -58,7 +57,7 @@ def label_png(label_map: Array) -> bytes:
 
 
 def outline(mask: Array) -> list[dict[str, Any]]:
-    """Each connected part's border and holes, as [x1, y1, x2, y2, ...] through its outermost pixels."""
+    """Return each connected component's border and holes, as [x1, y1, x2, y2, ...] of edge pixels."""
     contours, tree = cv2.findContours(mask.view(np.uint8), cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
     if not contours:
         return []

@@ -1,4 +1,4 @@
-"""An image to the model's input tensor, and the way back to the image's pixels."""
+"""Convert an image to the model's input tensor, and map input coordinates back to the image."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
@@ -109,7 +109,7 @@ class Framing:
         return np.asarray(np.minimum(np.maximum(boxes, 0), 2 * self.image_hw[::-1]), np.float32)
 
     def for_size(self, image_hw: tuple[int, int]) -> "Framing":
-        """The same input, for the image of which this one's was a scaled copy."""
+        """Return this framing for the full-size image, when a downscaled copy was preprocessed."""
         factor_xy = (
             self.factor_xy[0] * self.image_hw[1] / image_hw[1],
             self.factor_xy[1] * self.image_hw[0] / image_hw[0],
@@ -164,7 +164,7 @@ def _padded(pixels: Array, framing: Framing, pad_value: int) -> Array:
 
 
 def _normalized(pixels: Array, framing: Framing, settings: Preprocess) -> Array:
-    """Plane by plane and in place: broadcasting three numbers over the last axis costs five times as much."""
+    """Normalize plane by plane and in place. Broadcasting over the last axis is five times slower."""
     tensor = np.empty((pixels.shape[2], *framing.input_hw), np.float32)
     (left, top), (height, width) = framing.offset_xy, framing.content_hw
     means, stds = np.array([settings.mean, settings.std], np.float32)

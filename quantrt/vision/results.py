@@ -44,7 +44,7 @@ def label_of(class_id: int, labels: Sequence[str]) -> str:
 
 
 def paired_iou(first_xyxy: Array, second_xyxy: Array) -> Array:
-    """Intersection over union, broadcast over all but the last axis."""
+    """Compute intersection over union, broadcast over all but the last axis."""
     low, high = (
         np.maximum(first_xyxy[..., :2], second_xyxy[..., :2]),
         np.minimum(first_xyxy[..., 2:], second_xyxy[..., 2:]),

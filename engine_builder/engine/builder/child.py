@@ -1,4 +1,4 @@
-"""Run as a child process: derive the graph, build it, and check the engine. TensorRT logs to stderr."""
+"""Entry point of the builder process: derive the graph, build the engine and verify it."""
 
 import ctypes
 import importlib
@@ -23,14 +23,14 @@ def main(scratch: Path) -> None:
         with ExitStack() as cleanup:
             outcome = make_engine(Toolkit(trt, job, scratch, cleanup))
     except QuantrtError as error:
-        refusal = BuilderFailure(message=str(error), exit_status=error.exit_status)
-        (scratch / REFUSAL).write_text(refusal.model_dump_json(), encoding="utf-8")
+        failure = BuilderFailure(message=str(error), exit_status=error.exit_status)
+        (scratch / REFUSAL).write_text(failure.model_dump_json(), encoding="utf-8")
     else:
         (scratch / OUTCOME).write_text(outcome.model_dump_json(), encoding="utf-8")
 
 
 def _die_with_parent(parent_pid: int) -> None:
-    """A parent that is killed cannot stop this process, which could hold the GPU for an hour."""
+    """Exit if the parent is killed, rather than hold the GPU for the rest of a long build."""
     if sys.platform == "linux":
         pr_set_pdeathsig = 1
         ctypes.CDLL(None).prctl(pr_set_pdeathsig, ctypes.c_ulong(signal.SIGKILL))

@@ -1,4 +1,4 @@
-"""One call of TensorRT's builder, through Polygraphy."""
+"""Call TensorRT's builder through Polygraphy."""
 
 import glob
 from collections.abc import Collection, Mapping
@@ -18,13 +18,13 @@ class CompileOptions:
     fp16_flag: bool
     workspace_mib: int | None
     calibrator: Any = None
-    # Node names that a TensorRT which chooses precisions by itself must keep out of FP16, or out of INT8.
+    # Nodes that a weakly typed build must keep out of FP16, and out of INT8.
     in_fp32: Collection[str] = ()
     in_float: Collection[str] = ()
 
 
 def compile_plan(kit: Toolkit, model: bytes, request: CompileOptions) -> bytes:
-    """Raises PolygraphyException if TensorRT refuses; `kit.errors` then has its reasons."""
+    """Build a serialized engine. On failure, raise PolygraphyException; `kit.errors` has the reasons."""
     trt, dla_core = kit.trt, kit.job.options.settings.dla_core
     kit.errors.clear()
     kit.layer_lines.clear()
@@ -80,7 +80,7 @@ def _constrain(trt: Any, network: Any, request: CompileOptions) -> bool:
 
 
 def _attach_timings(kit: Toolkit, config: Any) -> Any:
-    """Polygraphy would ignore a refusal, and the damaged cache would stay for good."""
+    """Attach the timing cache, replacing a damaged one. Polygraphy would silently keep it."""
     path = kit.scratch / TIMINGS
     for content in (path.read_bytes() if path.exists() else b"", b""):
         cache = config.create_timing_cache(content)

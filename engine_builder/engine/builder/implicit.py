@@ -25,13 +25,17 @@ from quantrt.tensors import Tensors
 
 
 def open_data(job: BuilderRequest) -> Samples | None:
+    """Open the data given with --calib, if any."""
     manifest, path = job.manifest, job.options.settings.calib
     pipeline = Pipeline(manifest.spec, manifest.inputs[0], manifest.outputs) if manifest.spec else None
     return open_samples(Path(path), manifest.inputs, pipeline) if path else None
 
 
 def cache_for(job: BuilderRequest, graph: gs.Graph, samples: Samples | None) -> tuple[bytes, list[str]]:
-    """The bundle's cache under this TensorRT's header, with its gaps measured on `samples`; and notes."""
+    """Return the bundle's calibration cache with this TensorRT's header, and notes for the user.
+
+    Missing scales are measured on `samples`.
+    """
     known = read_cache(job.bundle / CALIBRATION_CACHE).scales
     float_layers = job.manifest.coverage.float_layers
     scales = complete_scales(graph, known, samples, float_layers)
@@ -45,7 +49,7 @@ def cache_for(job: BuilderRequest, graph: gs.Graph, samples: Samples | None) -> 
 
 
 def batches_of(job: BuilderRequest, serving: ServingGraph, samples: Samples) -> Iterator[Tensors]:
-    """TensorRT calibrates at the profile's usual shape only. The last batch is filled by starting over."""
+    """Yield calibration batches at the profile's opt shape, padding the last by repeating its samples."""
     spec, wanted = job.manifest.spec, {name: shapes.opt for name, shapes in serving.profile.items()}
     pending: list[Tensors] = []
     for index, feeds in enumerate(samples):
@@ -65,7 +69,7 @@ def batches_of(job: BuilderRequest, serving: ServingGraph, samples: Samples) -> 
 
 
 class _Feeder:
-    """What both calibrators do. TensorRT prints an exception in a callback and carries on, so it is kept."""
+    """Calibrator callbacks. TensorRT only prints an exception raised in one, so it is saved in `error`."""
 
     def setup(self, cache: bytes | None, batches: Iterator[Tensors], stream: Stream | None) -> None:
         self.cache, self.batches, self.stream = cache, batches, stream
@@ -108,7 +112,7 @@ class _Feeder:
 
 @contextmanager
 def calibrator(kit: Toolkit, cache: bytes | None, batches: Iterator[Tensors]) -> Iterator[Any]:
-    """Gives TensorRT `cache`, or else `batches`. The block fails if a callback did, whatever was built."""
+    """Yield a calibrator that supplies `cache`, or else `batches`. Re-raise any callback error on exit."""
     if cache is None and kit.stream is None:
         raise MachineError("TensorRT's calibrator is fed through pycuda or cuda-python. Install one of them.")
     min_max = kit.job.options.settings.calibrator == Calibrator.MINMAX
@@ -126,7 +130,7 @@ def calibrator(kit: Toolkit, cache: bytes | None, batches: Iterator[Tensors]) ->
 
 
 def _without_int64(feeds: Tensors) -> Tensors:
-    """TensorRT 8 parses an int64 input as int32, and reads the calibrator's buffer as that."""
+    """Cast int64 feeds to int32, which is how TensorRT 8 parses the input and reads the buffer."""
     return {name: one.astype(np.int32) if one.dtype == np.int64 else one for name, one in feeds.items()}
 
 

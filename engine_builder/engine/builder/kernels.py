@@ -1,4 +1,4 @@
-"""The precision of each layer of a built engine.
+"""Read the precision of each layer of a built engine.
 
 A Q/DQ model builds without a warning even when TensorRT runs all of it in float, so the engine is asked.
 """
@@ -19,11 +19,12 @@ _GPU_LAYER = re.compile(r"\[GpuLayer\] (?:[A-Z_]+: )?(.+)")
 
 
 def is_weighted(layer: Layer) -> bool:
+    """Return whether the layer is a convolution or a matrix multiplication."""
     return layer.kind == _RTX_FUSION or _WEIGHTED.search(layer.kind) is not None
 
 
 def layers_by_rtx_log(log: str) -> list[Layer]:
-    """From the `Layers:` block of the verbose log, as RTX cannot load an engine without a GPU."""
+    """Parse the `Layers:` block of the verbose log. TensorRT-RTX cannot load an engine without a GPU."""
     return [
         Layer(name=name, kind=kind, precision=_precision("Float" if _is_cast(name, datatype) else datatype))
         for name, kind, datatype in _RTX_LAYER.findall(log)
@@ -35,7 +36,7 @@ def _is_cast(name: str, datatype: str) -> bool:
 
 
 def layers_by_inspector(engine_json: str) -> list[Layer]:
-    """From the engine inspector. A report that cannot be read gives no layers, not a failed build."""
+    """Parse the engine inspector's report. An unreadable report gives no layers rather than an error."""
     try:
         # Node names are copied into the report with their control characters.
         layers = json.loads(engine_json, strict=False)["Layers"]
@@ -64,5 +65,5 @@ def _precision(datatype: str) -> str:
 
 
 def gpu_layers(log: str) -> list[str]:
-    """What the builder lists under 'Layers Running on GPU'."""
+    """Return the layers that the log lists under 'Layers Running on GPU'."""
     return list(dict.fromkeys(name.strip() for name in _GPU_LAYER.findall(log)))

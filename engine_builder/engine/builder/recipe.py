@@ -1,4 +1,4 @@
-"""The steps from a bundle to a checked plan, in the builder's process."""
+"""The build steps from a bundle to a verified plan. Runs in the builder process."""
 
 from dataclasses import dataclass, field, replace
 
@@ -23,7 +23,7 @@ from quantrt.errors import InputError, MachineError
 from quantrt.options import Precision
 from quantrt.runtime.tensorrt.engines import Layer, Outcome
 
-_MOST_RETRIES = 8
+_MAX_RETRIES = 8
 
 
 @dataclass
@@ -37,6 +37,7 @@ class _Build:
 
 
 def make_engine(kit: Toolkit) -> Outcome:
+    """Build and verify the engine, writing its files to the scratch folder."""
     job, notes = kit.job, list[str]()
     precision = _possible_precision(kit, notes)
     is_implicit = precision == Precision.INT8 and job.options.settings.quantization == "implicit"
@@ -90,7 +91,7 @@ def _possible_precision(kit: Toolkit, notes: list[str]) -> Precision:
 
 
 def _compile(build: _Build, calibrator: object) -> bytes:
-    """Each node that TensorRT has no INT8 kernel for costs one more attempt."""
+    """Build the plan. If a node has no INT8 kernel, retry with that node in float."""
     kit, graph, attempts = build.kit, build.serving.graph, 0
     request = CompileOptions(
         build.serving.profile,
@@ -109,7 +110,7 @@ def _compile(build: _Build, calibrator: object) -> bytes:
             names = nodes_without_a_kernel(graph, "\n".join(kit.errors), implicit=calibrator is not None)
             # A calibrator that has used up its data would give the second attempt no scales.
             spent = kit.job.options.settings.calibrator is not None
-            if spent or set(names) <= set(build.retries) or (attempts := attempts + 1) > _MOST_RETRIES:
+            if spent or set(names) <= set(build.retries) or (attempts := attempts + 1) > _MAX_RETRIES:
                 raise
         kit.start_over()
         kit.report(f"No INT8 kernel for '{names[0]}': building again with it in float")
@@ -120,7 +121,7 @@ def _compile(build: _Build, calibrator: object) -> bytes:
 
 
 def _overflowing(build: _Build) -> list[str]:
-    """Leaves out INT8 layers, whose precision their Q/DQ pairs have settled."""
+    """Return the nodes that would overflow FP16, except INT8 layers, whose Q/DQ pairs set their precision."""
     graph, names = build.serving.graph, set(build.ranges.overflowing if build.ranges else ())
     pairs = [node for node in graph.nodes if node.op in (QUANTIZE, DEQUANTIZE)]
     names -= {one.name for node in pairs for one in (node, *node.outputs[0].outputs)}

@@ -1,4 +1,4 @@
-"""The TensorRT and CUDA of the builder's process, and their features, never their versions."""
+"""TensorRT and CUDA handles for the builder process. Features are detected, never inferred from versions."""
 
 import sys
 from collections.abc import Callable
@@ -17,6 +17,8 @@ from quantrt.runtime.tensorrt.plans import load_plugins
 
 
 class Toolkit:
+    """The TensorRT module, logger, CUDA stream and capabilities that one build uses."""
+
     def __init__(self, trt: Any, job: BuilderRequest, scratch: Path, cleanup: ExitStack) -> None:
         self.trt, self.job, self.scratch = trt, job, scratch
         self.errors: list[str] = []
@@ -47,16 +49,16 @@ class Toolkit:
             self.layer_lines.append(message)
 
     def start_over(self) -> None:
-        """Errors up to here are dealt with, and must not be blamed if the next attempt fails."""
+        """Mark a new attempt in the log, so that earlier errors are not reported for a later failure."""
         print(NEW_ATTEMPT, file=sys.stderr, flush=True)
 
     def report(self, text: str) -> None:
-        """A line of progress for the parent to show."""
+        """Send a progress line to the parent process."""
         with (self.scratch / PROGRESS).open("a", encoding="utf-8", errors="replace") as file:
             file.write(text + "\n")
 
     def workspace_mib(self) -> int | None:
-        """At most half of the free memory. TensorRT's default is all that the GPU has, free or not."""
+        """Return the workspace limit: at most half the free memory. TensorRT's default is the whole GPU."""
         asked, free = self.job.options.settings.workspace_mib, []
         if self.stream is not None and not self.stream.integrated:
             free = [self.stream.free_bytes()]
@@ -66,7 +68,7 @@ class Toolkit:
         return min(limits, default=None)
 
     def progress_monitor(self) -> Any:
-        """Reports each tenth of TensorRT's outermost phases. None before TensorRT 10."""
+        """Return a monitor that reports top-level phases in steps of 10%, or None before TensorRT 10."""
         if not hasattr(self.trt, "IProgressMonitor"):
             return None
         report, phases = self.report, dict[str, tuple[int, int]]()

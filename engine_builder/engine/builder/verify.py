@@ -1,4 +1,4 @@
-"""Running a new engine on the bundle's probe inputs, beside ONNX Runtime."""
+"""Verify a new engine against ONNX Runtime on the bundle's probe inputs."""
 
 from typing import Literal
 
@@ -17,26 +17,26 @@ from quantrt.runtime.tensorrt.plans import PlanFile
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Tensors
 
-# The least signal-to-noise ratio in dB, or share of equal integers. These catch a wrong engine, not a
-# less accurate one: two right INT8 runs already differ by about as much as INT8 differs from float.
-_LEAST = {Precision.FP32: (40.0, 0.99), Precision.FP16: (20.0, 0.95), Precision.INT8: (6.0, 0.75)}
+# Minimum signal-to-noise ratio in dB, or share of equal integers. These catch a wrong engine, not a
+# less accurate one: two correct INT8 runs already differ by about as much as INT8 differs from float.
+_MINIMUM = {Precision.FP32: (40.0, 0.99), Precision.FP16: (20.0, 0.95), Precision.INT8: (6.0, 0.75)}
 
 
 def probe_inputs(job: BuilderRequest) -> tuple[list[Tensors], Literal["data", "noise"]]:
-    """The bundle's probe where it has one of a size that the engine takes, and else seeded noise."""
+    """Return the bundle's probe inputs if they fit the engine's profile, otherwise seeded noise."""
     manifest, profile = job.manifest, job.options.profile
-    pictures = manifest.spec if job.options.form == Form.IMAGES else None
+    image_spec = manifest.spec if job.options.form == Form.IMAGES else None
     stored = [
         feeds
         for feeds in _stored_inputs(job)
         if all(spec.name in feeds and spec.fits(feeds[spec.name].shape) for spec in manifest.inputs)
-        and (pictures or all(shapes.holds(feeds[name].shape) for name, shapes in profile.items()))
+        and (image_spec or all(shapes.holds(feeds[name].shape) for name, shapes in profile.items()))
     ]
     if stored:
         return stored, manifest.measured_on or "noise"
-    if pictures is not None:
-        noise = np.random.default_rng(0).integers(0, 256, (*pictures.preprocess.size_hw, 3), np.uint8)
-        return [Pipeline(pictures, manifest.inputs[0], manifest.outputs).prepare(noise)[0]], "noise"
+    if image_spec is not None:
+        noise = np.random.default_rng(0).integers(0, 256, (*image_spec.preprocess.size_hw, 3), np.uint8)
+        return [Pipeline(image_spec, manifest.inputs[0], manifest.outputs).prepare(noise)[0]], "noise"
     blank = {spec.name: np.zeros(profile[spec.name].opt, spec.dtype) for spec in manifest.inputs}
     return [noise_like(blank, 0)], "noise"
 
@@ -63,7 +63,7 @@ def compare_engine(
     precision: Precision,
     measured_on: Literal["data", "noise"],
 ) -> Comparison:
-    """The worst output. Raises MachineError if it is too far from `wanted`."""
+    """Run the engine and return its worst output. Raise MachineError if it is too far from `wanted`."""
     assert kit.open_stream is not None
     settings = kit.job.options.settings
     file = PlanFile(
@@ -71,7 +71,7 @@ def compare_engine(
     )
     with open_execution(kit.trt, kit.open_stream, file) as execution:
         found = [execution.run(feeds)[0] for feeds in probes]
-    least_db, least_share = _LEAST[precision]
+    least_db, least_share = _MINIMUM[precision]
     agreements = {
         name: Agreement.of(*(np.concatenate([one[name].ravel() for one in side]) for side in (wanted, found)))
         for name in wanted[0]
@@ -83,7 +83,7 @@ def compare_engine(
             f"The engine was built but gives wrong results, so it was not kept. On {measured_on}, its output "
             f"'{name}' is {worst.sqnr_db:.0f} dB from ONNX Runtime's{equal}, "
             f"and {precision} needs {least_db:.0f} dB.\n"
-            "Try a wider --precision or another TensorRT. To keep it and judge it yourself, pass --no-verify."
+            "Try a higher --precision or another TensorRT. To keep the engine anyway, pass --no-verify."
         )
     return Comparison(
         output=name, sqnr_db=worst.sqnr_db, equal_share=worst.equal_share, measured_on=measured_on

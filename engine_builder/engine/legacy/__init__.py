@@ -1,1 +1,1 @@
-"""Files for boards that cannot run this package: graphs that their parser takes, and a build script."""
+"""Support for boards too old to run this package: graphs that their parser accepts, and a build script."""

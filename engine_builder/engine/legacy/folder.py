@@ -1,4 +1,4 @@
-"""`targets/NAME/` in a bundle: all that an old board needs to build its engine."""
+"""Write a bundle's `targets/NAME/` folder: everything an old board needs to build its engine."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from quantrt.options import Precision
 from quantrt.tensors import Tensors
 
 SCRIPT = "build-engine.sh"
-# The script puts the version that it finds in this one's place.
+# The script replaces this version with the installed one.
 _USUAL_VERSIONS = {
     Target.JETPACK_4_4: "7.1.3",
     Target.JETPACK_4_6: "8.2.1",
@@ -46,7 +46,7 @@ def write_target(
     scales: Mapping[str, float],
     feeds: Tensors,
 ) -> None:
-    """`graphs` are the float graph and the portable one."""
+    """Write one target's folder. `graphs` holds the float graph and the portable Q/DQ graph."""
     folder, (plain, portable) = bundle / TARGETS / target.value, graphs
     folder.mkdir(parents=True, exist_ok=True)
     write_model(graph_for(target, plain, feeds), folder / FLOAT_MODEL)

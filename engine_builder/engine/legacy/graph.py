@@ -1,4 +1,4 @@
-"""One of a bundle's graphs, as an old TensorRT parses it."""
+"""Convert a bundle's graph to one that an old TensorRT can parse."""
 
 import numpy as np
 import onnx
@@ -31,7 +31,10 @@ _RESIZES_OF_7 = {
 
 
 def graph_for(target: Target, source: gs.Graph, feeds: Tensors) -> gs.Graph:
-    """A copy with the sizes of `feeds` fixed. Raises InputError unless it parses there and gives the same."""
+    """Return a copy of `source` for `target`, with shapes fixed to those of `feeds`.
+
+    Raises InputError if the target cannot parse it, or if its outputs would change.
+    """
     limits, graph, wanted = LIMITS[target], source.copy(), Runner(source)(feeds)
     for tensor in (*graph.inputs, *graph.outputs):
         tensor.shape = list({**wanted, **feeds}[tensor.name].shape)
@@ -74,7 +77,7 @@ def _make_boundary_float(graph: gs.Graph) -> None:
 
 
 def _fold_sizes(graph: gs.Graph, feeds: Tensors) -> None:
-    """Old parsers want constants for most operands that exporters compute from Shape nodes."""
+    """Fold Shape and Size nodes to constants, which old parsers require for most operands."""
     varying = any(node.op in ("NonMaxSuppression", "NonZero") for node in graph.nodes)
     sizes = [node.outputs[0] for node in graph.nodes if node.op in ("Shape", "Size") and not varying]
     sizes = [tensor for tensor in sizes if not any(tensor is output for output in graph.outputs)]
@@ -89,10 +92,12 @@ def _fold_sizes(graph: gs.Graph, feeds: Tensors) -> None:
 def _problem(graph: gs.Graph, target: Target) -> str | None:
     for hit in check_operators(Survey(graph, target)):
         if hit.severity == Severity.BLOCKED:
-            return f"its parser does not take {hit.detail or 'the setting'} at '{hit.node or 'the boundary'}'"
+            return (
+                f"its parser does not support {hit.detail or 'the setting'} at '{hit.node or 'the boundary'}'"
+            )
     for node in graph.nodes if LIMITS[target].tensorrt < (8, 0) else ():
         if setting := _refused_by_7(node):
-            return f"its parser does not take {node.op} with {setting} at '{node.name}'"
+            return f"its parser does not support {node.op} with {setting} at '{node.name}'"
     try:
         onnx.checker.check_model(skeleton(graph)[0], full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:

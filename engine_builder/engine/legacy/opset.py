@@ -1,4 +1,4 @@
-"""Opset 13 to 17, rewritten for the parsers of TensorRT 7.1 to 8.5."""
+"""Lower opsets 13 to 17 for the parsers of TensorRT 7.1 to 8.5."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from engine_builder.ir.run import Runner
 from quantrt.tensors import Shape, Tensors
 
 # Newer attributes, at the value that older opsets imply.
-_IDLE = {"allowzero": 0, "training_mode": 0, "noop_with_empty_axes": 0, "select_last_index": 0, "start": 0}
+_IMPLIED = {"allowzero": 0, "training_mode": 0, "noop_with_empty_axes": 0, "select_last_index": 0, "start": 0}
 _NEEDS_SHAPES = ("Softmax", "LogSoftmax", "Resize", "LayerNormalization")
 
 
@@ -30,7 +30,10 @@ class _Context(NamedTuple):
 
 
 def lower_for(graph: gs.Graph, limits: TargetLimits, feeds: Tensors) -> None:
-    """Exact, but that Round takes halves upwards. What has no older form stays, for the checker to name."""
+    """Lower `graph` in place to the target's opset. Exact, except that Round rounds halves up.
+
+    Nodes with no older equivalent are left for the checker to report.
+    """
     opset = min(graph.opset, limits.max_opset)
     names = [
         t.name for node in graph.nodes if node.op in _NEEDS_SHAPES for t in (node.inputs[0], node.outputs[0])
@@ -40,7 +43,7 @@ def lower_for(graph: gs.Graph, limits: TargetLimits, feeds: Tensors) -> None:
         if node.op == "Reshape" and (shape := values_of(node.inputs[1])) is not None and shape.all():
             node.attrs.pop("allowzero", None)  # With no zero in the shape, it changes nothing.
         node.attrs = {
-            key: value for key, value in node.attrs.items() if key not in _IDLE or value != _IDLE[key]
+            key: value for key, value in node.attrs.items() if key not in _IMPLIED or value != _IMPLIED[key]
         }
         absent = FIRST_RELEASE.get(node.op, (0, 0)) > limits.tensorrt or not onnx.defs.has(node.op, opset)
         rule = _EXPANSIONS.get(node.op) if absent else _BEFORE_13.get(node.op) if opset < 13 else None
@@ -95,7 +98,7 @@ def _input_to_attribute(context: _Context, node: gs.Node) -> None:
 
 
 def _softmax(context: _Context, node: gs.Node) -> None:
-    """Before opset 13 it ran over the axis and all later ones together."""
+    """Move the axis last. Before opset 13, Softmax ran over the axis and all later ones together."""
     last = len(context.shapes[node.inputs[0].name]) - 1
     axis = node.attrs.get("axis", -1) % (last + 1)
     node.attrs["axis"] = last
@@ -106,7 +109,7 @@ def _softmax(context: _Context, node: gs.Node) -> None:
 
 
 def _resize(context: _Context, node: gs.Node) -> None:
-    """TensorRT 7.1 takes each coordinate mode with either sizes or scales, and nearest only with floor."""
+    """Adapt Resize to TensorRT 7.1: each coordinate mode needs sizes or scales, and nearest needs floor."""
     before, after = (context.shapes[t.name] for t in (node.inputs[0], node.outputs[0]))
     factors, attrs, editor = np.divide(after, before, dtype=np.float32), node.attrs, context.editor
     mode = attrs.get("coordinate_transformation_mode", "half_pixel")

@@ -1,1 +1,1 @@
-"""The graph that an engine is built from: `model.onnx`, plus what helps only our server or one TensorRT."""
+"""The graph that an engine is built from: `model.onnx`, plus rewrites for serving and for one TensorRT."""

@@ -1,4 +1,4 @@
-"""Freeing a batch size that the exporter fixed."""
+"""Make a fixed batch dimension dynamic."""
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -12,9 +12,9 @@ _SAME_DB, _SAME_SHARE = 50, 0.999
 
 
 def with_free_batch(graph: gs.Graph, first: Tensors, second: Tensors) -> gs.Graph | None:
-    """A copy that takes any batch size. Exact.
+    """Return a copy of `graph` with a dynamic batch size. Exact.
 
-    None unless it gives, for the two different requests joined, what `graph` gives for each alone.
+    Returns None if batching the two different requests changes their outputs.
     """
     if len({array.shape[:1] for array in first.values()}) != 1 or not all(a.ndim for a in first.values()):
         return None
@@ -26,7 +26,7 @@ def with_free_batch(graph: gs.Graph, first: Tensors, second: Tensors) -> gs.Grap
 
 
 def batching_is_exact(single: gs.Graph, batched: gs.Graph, first: Tensors, second: Tensors) -> bool:
-    """Whether `batched` gives, for two requests joined, what `single` gives for each alone."""
+    """Return whether `batched` on both requests at once matches `single` on each one alone."""
     try:
         run = Runner(single)
         alone = [run(first), run(second)]

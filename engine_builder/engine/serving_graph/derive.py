@@ -1,4 +1,4 @@
-"""From a bundle's graph to the one that an engine is built from."""
+"""Derive the serving graph from a bundle's graph."""
 
 from dataclasses import dataclass, field
 from typing import cast
@@ -38,16 +38,19 @@ class ServingGraph:
 def derive(
     graph: gs.Graph, manifest: Manifest, options: EngineOptions, probes: list[Tensors]
 ) -> ServingGraph:
-    """Takes over `graph`. `probes` are inputs of the model, of sizes within the profile."""
+    """Apply the serving rewrites.
+
+    Mutates `graph`. `probes` are model inputs with shapes within the profile.
+    """
     serving = ServingGraph(graph, dict(options.profile), list(manifest.outputs), probes)
     spec = manifest.spec if options.form == Form.IMAGES else None
     if spec is not None:
-        _take_pictures(serving, spec)
+        _use_image_input(serving, spec)
     if not _runs(serving, options if spec is None else None):
         serving.probes = []
         return serving
     if spec is not None and spec.decoder is not None and spec.decoder.takes_label_map:
-        _give_labels(serving, cast(Semantic, spec.decoder), spec.preprocess.size_hw, manifest.outputs[0])
+        _use_label_output(serving, cast(Semantic, spec.decoder), spec.preprocess.size_hw, manifest.outputs[0])
     serving.tail = split_tail(graph, serving.probes[0])
     if serving.tail is not None and (layers := [n for n in serving.tail.nodes if n.op in WEIGHTED]):
         serving.notes.append(
@@ -58,7 +61,7 @@ def derive(
 
 
 def noise_like(feeds: Tensors, seed: int, shapes: dict[str, Shape] | None = None) -> Tensors:
-    """Integers other than pixels may be indices, so they stay at one."""
+    """Return seeded noise like `feeds`. Integers wider than 8 bits may be indices, so they are set to one."""
     rng, noise = np.random.default_rng(seed), {}
     for name, array in feeds.items():
         shape = (shapes or {}).get(name, array.shape)
@@ -71,21 +74,24 @@ def noise_like(feeds: Tensors, seed: int, shapes: dict[str, Shape] | None = None
     return noise
 
 
-def _take_pictures(serving: ServingGraph, spec: Spec) -> None:
+def _use_image_input(serving: ServingGraph, spec: Spec) -> None:
     (old,) = serving.graph.inputs
     name, rows = old.name, max(tensor_spec(old).shape[0], 1)
-    pictures = [feeds[name][:rows] for feeds in serving.probes]
+    images = [feeds[name][:rows] for feeds in serving.probes]
     serving.takes_pixels = prepend_preprocessing(serving.graph, spec.preprocess)
     if serving.takes_pixels:
-        name, pictures = serving.graph.inputs[0].name, [as_pixels(one, spec.preprocess) for one in pictures]
-    shape = pictures[0].shape
-    serving.probes = [{name: picture} for picture in pictures]
+        name, images = serving.graph.inputs[0].name, [as_pixels(one, spec.preprocess) for one in images]
+    shape = images[0].shape
+    serving.probes = [{name: image} for image in images]
     serving.graph.inputs[0].shape = list(shape)
     serving.profile = {name: ShapeRange(min=shape, opt=shape, max=shape)}
 
 
 def _runs(serving: ServingGraph, options: EngineOptions | None) -> bool:
-    """Also tries the sizes that --shape gave, which TensorRT would refuse only minutes later."""
+    """Return whether ONNX Runtime runs the graph.
+
+    Also checks --shape, which TensorRT would reject much later.
+    """
     try:
         run = Runner(serving.graph)
         run(serving.probes[0])
@@ -106,7 +112,7 @@ def _runs(serving: ServingGraph, options: EngineOptions | None) -> bool:
     return True
 
 
-def _give_labels(
+def _use_label_output(
     serving: ServingGraph, decoder: Semantic, size_hw: tuple[int, int], first: TensorSpec
 ) -> None:
     graph, feeds = serving.graph, serving.probes[0]
@@ -117,19 +123,17 @@ def _give_labels(
 
 
 def _choose_batch(serving: ServingGraph, options: EngineOptions) -> None:
-    settings, pictures = options.settings, options.form == Form.IMAGES
+    settings, takes_images = options.settings, options.form == Form.IMAGES
     own = min((shapes.max[0] for shapes in options.profile.values() if shapes.max), default=1)
     is_free = all(tensor_spec(tensor).shape[:1] == (FREE,) for tensor in serving.graph.inputs)
-    most = own if is_free else settings.max_batch or (max(own, IMAGE_MAX_BATCH) if pictures else 1)
+    most = own if is_free else settings.max_batch or (max(own, IMAGE_MAX_BATCH) if takes_images else 1)
     if most == 1 or settings.dla_core is not None:
         return
     first = serving.probes[0]
     freed = None if serving.tail else with_free_batch(serving.graph, first, noise_like(first, 1))
     if freed is None:
         if settings.max_batch:
-            serving.notes.append(
-                "Requests cannot be joined into batches: the model's rows are not independent."
-            )
+            serving.notes.append("Requests cannot be batched: the model's rows are not independent.")
         return
     serving.graph, serving.batches = freed, True
     if not is_free:

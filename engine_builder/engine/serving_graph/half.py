@@ -1,4 +1,4 @@
-"""FP16 written into the graph, for TensorRT 11 and RTX, which have no flag for it."""
+"""Convert a graph to FP16, for TensorRT 11 and TensorRT-RTX, which have no FP16 flag."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,13 +25,14 @@ _NEVER = (*_WIDE_INSIDE, "LayerNormalization", "InstanceNormalization", "Range",
 
 @dataclass(frozen=True)
 class Ranges:
-    """The largest magnitude that each float32 activation took, and the nodes too near FP16's limits."""
+    """The peak magnitude of each float32 activation, and the nodes too close to FP16's limits."""
 
     peaks: dict[str, float]
     overflowing: list[str]
 
 
 def measure_ranges(graph: gs.Graph, probes: Sequence[Tensors]) -> Ranges:
+    """Run `probes` and record the peak magnitude of each activation."""
     pairs = (QUANTIZE, DEQUANTIZE)
     names = [t.name for node in graph.nodes if node.op not in pairs for t in node.outputs if t.name]
     run, peaks = Runner(graph, [*(t.name for t in graph.inputs), *names]), dict[str, float]()
@@ -61,10 +62,13 @@ def _overflows(node: gs.Node, peaks: dict[str, float]) -> bool:
 
 
 def convert_to_fp16(graph: gs.Graph, ranges: Ranges) -> gs.Graph:
-    """FP32 -> FP16 behind the same inputs and outputs, but for the nodes that would overflow. Lossy."""
+    """Return an FP16 copy with the same input and output types.
+
+    Lossy. Nodes that would overflow stay FP32.
+    """
     has_pairs = any(node.op == DEQUANTIZE for node in graph.nodes)
     graph = convert_opset(graph, _HALF_SCALES_OPSET) if has_pairs else graph.copy()
-    wide = _wide_nodes(graph, ranges)
+    wide = _fp32_nodes(graph, ranges)
     editor, outputs = Editor(graph), {tensor.name for tensor in graph.outputs}
     halves: dict[str, gs.Tensor] = {}
     for node in [node for node in graph.nodes if node.name not in wide]:
@@ -89,7 +93,7 @@ def convert_to_fp16(graph: gs.Graph, ranges: Ranges) -> gs.Graph:
 
 
 def _keep_codes(editor: Editor, node: gs.Node) -> None:
-    """Put weights on their grid first, so that rounding them to FP16 changes no INT8 code."""
+    """Round weights to their INT8 grid first, so that the FP16 cast changes no quantized value."""
     if node.op == QUANTIZE and isinstance(node.inputs[0], gs.Constant):
         weights, scales = node.inputs[0].values, node.inputs[1].values
         axis = node.attrs.get("axis", 1) % max(weights.ndim, 1)
@@ -97,7 +101,7 @@ def _keep_codes(editor: Editor, node: gs.Node) -> None:
         editor.set_values(node, 0, np.rint(weights / scales).clip(-128, 127) * scales)
 
 
-def _wide_nodes(graph: gs.Graph, ranges: Ranges) -> set[str]:
+def _fp32_nodes(graph: gs.Graph, ranges: Ranges) -> set[str]:
     wide, from_data = set(ranges.overflowing), {tensor.name for tensor in graph.inputs}
     for node in graph.nodes:
         # Arithmetic on sizes needs whole numbers that FP16 lacks.

@@ -1,4 +1,4 @@
-"""The argmax of a segmenter inside the graph, so that one byte for each pixel leaves the GPU."""
+"""Move a segmenter's argmax into the graph, so that only one byte per pixel leaves the GPU."""
 
 import numpy as np
 import onnx
@@ -13,13 +13,13 @@ _TYPES = onnx.TensorProto
 
 
 def append_argmax(graph: gs.Graph, decoder: Semantic, size_hw: tuple[int, int], feeds: Tensors) -> bool:
-    """Logits or an ArgMax -> a label map as the decoder makes it, as the only output. Exact but for ties.
+    """Replace the outputs with the label map that the decoder would compute. Exact except for ties.
 
-    False, with nothing changed, if the first output is neither.
+    Returns False and changes nothing unless the first output is logits or an ArgMax.
     """
     first = graph.outputs[0]
     maker = produced_by(first, "ArgMax", "Cast")
-    # Coded logits are a Cast of whole floats, which have the same argmax.
+    # Quantized logits are a Cast of integer-valued floats, which have the same argmax.
     is_coded = maker is not None and maker.op == "Cast" and np.dtype(first.dtype).itemsize == 1
     is_argmax = maker is not None and maker.op == "ArgMax"
     source = maker.inputs[0] if maker is not None and (is_coded or is_argmax) else first

@@ -1,4 +1,4 @@
-"""Pre-processing inside the graph, so that the CPU only resizes and a quarter as much is uploaded."""
+"""Move preprocessing into the graph, so that the CPU only resizes and uploads a quarter of the bytes."""
 
 import numpy as np
 import onnx
@@ -14,10 +14,10 @@ _FLOAT, _HALF = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 
 
 def prepend_preprocessing(graph: gs.Graph, settings: Preprocess) -> bool:
-    """The model's input -> uint8 NHWC pixels, RGB or grey, then the spec's normalization. Exact.
+    """Replace the input with uint8 NHWC pixels (RGB or grey) and the spec's normalization. Exact.
 
-    The old input stays as an inner tensor, so that a calibration cache still fits. False, with nothing
-    changed, if the model computes on an 8-bit input without making it float first.
+    The old input stays as an internal tensor, so that a calibration cache still applies. Returns False and
+    changes nothing if the model computes on an 8-bit input without casting it to float.
     """
     (old,) = graph.inputs
     dtype, channels = tensor_spec(old).dtype, 1 if settings.channel_order == "GRAY" else 3
@@ -72,7 +72,7 @@ def _mean_and_std(settings: Preprocess, dtype: str) -> tuple[Array, Array]:
 
 
 def as_pixels(tensor: Array, settings: Preprocess) -> Array:
-    """The pixels that pre-processing turned into `tensor`."""
+    """Invert the normalization: return the uint8 pixels that gave `tensor`."""
     planes = tensor.transpose(0, 2, 3, 1) if settings.layout == "NCHW" else tensor
     mean, std = (values[: planes.shape[3]] for values in _mean_and_std(settings, tensor.dtype.name))
     pixels = np.rint(planes.astype(np.float32) * std + mean).clip(0, 255).astype(np.uint8)

@@ -1,4 +1,4 @@
-"""Cutting off the nodes whose sizes depend on the data. Engines need every size before they run."""
+"""Split off the nodes with data-dependent shapes. An engine needs every shape before it runs."""
 
 import onnx_graphsurgeon as gs
 
@@ -12,9 +12,9 @@ _DATA_DEPENDENT = ("NonMaxSuppression", "NonZero", "Compress", "Unique")
 
 
 def split_tail(graph: gs.Graph, feeds: Tensors) -> gs.Graph | None:
-    """Model -> `graph`, now ending at the cut, and the tail that is returned. Exact.
+    """Cut `graph` in place before its data-dependent nodes, and return those as a second graph. Exact.
 
-    The tail reads `graph`'s outputs and the model's inputs. A TopK with no layer after it goes too: its
+    The tail reads `graph`'s outputs and the model's inputs. It also takes a TopK with no layer after it: its
     order is not stable in FP16, and TensorRT limits K.
     """
     cut = _tail_nodes(graph)

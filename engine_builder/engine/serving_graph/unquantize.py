@@ -1,4 +1,4 @@
-"""Taking one layer out of INT8, after TensorRT found no kernel for it."""
+"""Move a layer from INT8 to float when TensorRT has no INT8 kernel for it."""
 
 import re
 
@@ -11,7 +11,7 @@ _NO_KERNEL = re.compile(r"Could not find any implementation for node (.+)")
 
 
 def nodes_without_a_kernel(graph: gs.Graph, errors: str, *, implicit: bool = False) -> list[str]:
-    """The INT8 nodes that TensorRT's error names. It joins the names of fused nodes with ' + '."""
+    """Return the INT8 nodes named in TensorRT's error, which joins fused node names with ' + '."""
     text = " ".join(_NO_KERNEL.findall(errors))
 
     def is_named(node: gs.Node) -> bool:
@@ -28,7 +28,7 @@ def nodes_without_a_kernel(graph: gs.Graph, errors: str, *, implicit: bool = Fal
 
 
 def unquantize(graph: gs.Graph, names: list[str]) -> None:
-    """Q -> DQ -> node becomes the node alone. Other readers keep their pairs."""
+    """Remove the Q/DQ pairs on the inputs of the named nodes. Other consumers keep theirs."""
     for node in graph.nodes:
         for slot, tensor in enumerate(node.inputs):
             if node.name in names and (pair := _pair_of(tensor)):

@@ -1,1 +1,1 @@
-"""`quantrt triton`: a bundle as a model of a Triton repository."""
+"""Export a bundle as a model in a Triton repository."""

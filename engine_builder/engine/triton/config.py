@@ -22,7 +22,10 @@ optimization {{
 
 
 def config_text(model: TritonModel, class_labels: str | None) -> str:
-    """It has no name, so the folder can be renamed. `class_labels` is a file for the first output."""
+    """Return the text of `config.pbtxt`. `class_labels` is the label file of the first output.
+
+    The config has no model name, so the folder can be renamed.
+    """
     blocks = [f'backend: "{model.backend}"', f"max_batch_size: {model.max_batch}"]
     blocks += [_tensor("input", one, model.max_batch, None) for one in model.inputs]
     blocks += [

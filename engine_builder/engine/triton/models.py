@@ -1,4 +1,4 @@
-"""The file that Triton will load, and the tensors that it will find in it."""
+"""Choose the model file for Triton, and describe its inputs and outputs."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,9 +22,7 @@ from quantrt.runtime.tensorrt.machine import find_hardware
 from quantrt.runtime.tensorrt.options import EngineOptions
 from quantrt.tensors import FREE, TensorSpec
 
-_DEPENDENT_ROWS = (
-    "Requests cannot be joined: this model gives other results in a batch than alone. Leave out --max-batch."
-)
+_DEPENDENT_ROWS = "Requests cannot be batched: batching changes this model's results. Leave out --max-batch."
 _FIRST_WITH_INT64 = 10
 
 
@@ -41,6 +39,7 @@ class TritonModel:
 
 
 def onnx_model(bundle: Bundle, max_batch: int | None) -> TritonModel:
+    """Describe the bundle's ONNX file for Triton's ONNX Runtime backend."""
     manifest = bundle.manifest
     try:
         session = cpu_session(bundle.model_path, optimize=False)
@@ -69,8 +68,8 @@ def onnx_model(bundle: Bundle, max_batch: int | None) -> TritonModel:
 def _check_batches(bundle: Bundle, tensors: list[TensorSpec]) -> None:
     if fixed := next((one for one in tensors if one.shape[:1] != (FREE,)), None):
         raise InputError(
-            f"Requests cannot be joined: {fixed} has no free batch size. "
-            "Export the model with one, or use --format plan, which frees it."
+            f"Requests cannot be batched: {fixed} has no dynamic batch size. "
+            "Export the model with one, or use --format plan, which makes it dynamic."
         )
     manifest, graph = bundle.manifest, load_graph(bundle.model_path)
     sizes = {one.name: manifest.sample_shapes.get(one.name, one.shape) for one in manifest.inputs}
@@ -80,7 +79,7 @@ def _check_batches(bundle: Bundle, tensors: list[TensorSpec]) -> None:
 
 
 def plan_model(bundle: Bundle, max_batch: int | None, engine_dir: Path | None) -> TritonModel:
-    """The tensor engine, so that clients send the same as to the ONNX file."""
+    """Build and describe the tensor engine, which has the same inputs as the ONNX file."""
     builder = choose_builder(EngineChoice.TENSORRT) if find_hardware() else None
     if builder is None:
         raise MachineError(

@@ -1,4 +1,4 @@
-"""One model's folder in a Triton repository, written whole or not at all."""
+"""Write one model's folder in a Triton repository, atomically."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
 
 def model_folder(repository: Path, name: str, bundle: Bundle) -> Path:
-    """Raises InputError now for a place that could not be written after a long engine build."""
+    """Validate and return the model's folder. Call it before a long engine build, to fail early."""
     if not _NAME.fullmatch(name):
         raise InputError(
             f"'{name}' cannot name a model, whose name is part of a URL. "
@@ -35,6 +35,7 @@ def model_folder(repository: Path, name: str, bundle: Bundle) -> Path:
 
 
 def write_model(folder: Path, model: TritonModel, manifest: Manifest) -> None:
+    """Write the model file, its config, its labels and its spec to `folder`."""
     spec = manifest.spec
     labels = spec.labels if spec else []
     names_scores = spec is not None and task_of(spec.decoder).outputs_class_scores and bool(labels)

@@ -1,1 +1,1 @@
-"""`quantrt bench`: where the time of a request goes."""
+"""`quantrt bench`: per-stage latency and throughput."""

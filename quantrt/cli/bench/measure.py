@@ -1,4 +1,4 @@
-"""Timing a loaded model: each stage of one request at a time, then as many as it can overlap."""
+"""Measure a loaded model's per-stage latency and its throughput, and format the results."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +16,10 @@ from quantrt.vision.images import as_rgb
 Timing = dict[str, float]
 GPU, TOTAL = "gpu", "total"
 _PROFILE_RUNS = 10
+
+# Two runs of one engine differ by about this much.
+_NOISE = 1.03
+_LISTED = 5
 
 
 class Stage(BaseModel):
@@ -44,13 +48,16 @@ class Measurement(BaseModel):
 
 
 def synthetic_jpeg() -> bytes:
-    """A 1080p JPEG of about a photograph's size in bytes."""
+    """Return a 1080p JPEG with about the file size of a photograph."""
     coarse = np.random.default_rng(0).integers(0, 256, (90, 160, 3), np.uint8)
     return bytes(simplejpeg.encode_jpeg(coarse.repeat(12, axis=0).repeat(12, axis=1), quality=80))
 
 
 def measure(model: Model, precision: str, picture: bytes, *, runs: int, warm_up: int) -> Measurement:
-    """Leaves a model on a GPU with its profiler attached: close it afterwards."""
+    """Time `runs` requests for the encoded image.
+
+    On a GPU the profiler stays attached: close the model after.
+    """
     feeds = model.prepare(as_rgb(picture))[0] if model.task else _blank_feeds(model)
 
     def request() -> Timing:
@@ -117,12 +124,8 @@ def _blank_feeds(model: Model) -> Tensors:
     }
 
 
-# Two runs of one engine differ by about this much.
-_NOISE = 1.03
-_LISTED = 5
-
-
 def verdict(int8: Measurement, fp16: Measurement) -> str:
+    """Compare the GPU times of an INT8 and an FP16 engine in one sentence."""
     own, other = (max(one.stages[GPU].p50_ms, 1e-3) for one in (int8, fp16))
     times = f"{own:.2f} ms against {other:.2f} ms on the GPU"
     if other > _NOISE * own:
@@ -132,11 +135,12 @@ def verdict(int8: Measurement, fp16: Measurement) -> str:
 
 
 def describe(measurements: Sequence[Measurement]) -> str:
+    """Format measurements as tables for the terminal."""
     lines = [line for one in measurements for line in (*_table(one), *_conversions(one), "")]
     if len(measurements) == 2:
         lines.append(verdict(*measurements))
     elif GPU not in measurements[0].stages:
-        lines.append("These are CPU times. They say nothing of a GPU's, nor of INT8 against FP16.")
+        lines.append("These are CPU times. They do not predict GPU times, or INT8 against FP16.")
     return "\n".join(lines).rstrip()
 
 
@@ -158,6 +162,6 @@ def _conversions(one: Measurement) -> list[str]:
         return []
     share = sum(one.conversions_ms.values()) / max(sum(one.layers_ms.values()), 1e-9)
     return [
-        f"  Format conversions: {len(one.conversions_ms)}, with {share:.0%} of the layers' time. Dearest:",
+        f"  Reformat layers: {len(one.conversions_ms)}, with {share:.0%} of the layer time. Slowest:",
         *(f"    {ms:8.3f} ms  {name}" for name, ms in list(one.conversions_ms.items())[:_LISTED]),
     ]

@@ -10,9 +10,9 @@ from quantrt.options import BackendChoice
 
 
 def demo(
-    keep: Annotated[bool, typer.Option("--keep", help="Leave the server up until Ctrl-C.")] = False,
-    out: Annotated[Path, typer.Option(help="The folder for bundles and images.")] = Path("quantrt-demo"),
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The server's port; 0 picks a free one.")] = 0,
+    keep: Annotated[bool, typer.Option("--keep", help="Keep the server running until Ctrl-C.")] = False,
+    out: Annotated[Path, typer.Option(help="Output folder for bundles and images.")] = Path("quantrt-demo"),
+    port: Annotated[int, typer.Option(min=0, max=65535, help="Server port; 0 picks a free one.")] = 0,
     backend: BackendFlag = BackendChoice.AUTO,
 ) -> None:
     """Build two sample models, serve them, and send each an image. Needs no network."""

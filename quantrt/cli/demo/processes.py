@@ -1,4 +1,4 @@
-"""Runs quantrt commands as child processes, shown as a user would type them, and talks to the server."""
+"""Run quantrt commands as child processes, echoing each one, and send requests to the server."""
 
 import json
 import shlex
@@ -15,6 +15,9 @@ from quantrt.errors import InputError, MachineError
 from quantrt.runtime.children import python_command, python_environment
 
 _TIMEOUT_S = 120
+
+_READY = "Listening on "
+_STOP_TIMEOUT_S = 30
 
 
 def request(url: str, path: str, body: bytes | None = None) -> bytes:
@@ -33,10 +36,6 @@ def request(url: str, path: str, body: bytes | None = None) -> bytes:
 
 def request_json(url: str, path: str, body: bytes | None = None) -> Any:
     return json.loads(request(url, path, body))
-
-
-_READY = "Listening on "
-_STOP_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)

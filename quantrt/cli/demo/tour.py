@@ -1,4 +1,4 @@
-"""The demo's steps: inspect, build, serve, ask."""
+"""The demo's steps: inspect, build, serve and send requests."""
 
 import io
 import shlex
@@ -60,13 +60,13 @@ def run_tour(out: Path, port: int, backend: BackendChoice, *, keep: bool) -> Non
         _show_results(server.url, out, rng)
         _show_latency(server.url)
         say(f"\nThe results are drawn in {out / 'detections.jpg'} and {out / 'segments.jpg'}")
-        say("With your own model: quantrt build MODEL.onnx --preset NAME --calib PICTURES --out BUNDLE")
+        say("With your own model: quantrt build MODEL.onnx --preset NAME --calib IMAGES --out BUNDLE")
         if keep:
             _wait_for_interrupt(server)
 
 
 def _check_port(port: int) -> None:
-    """The server would find this out too, but only after both builds."""
+    """Fail early if the port is in use. The server would notice only after both builds."""
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
@@ -74,7 +74,7 @@ def _check_port(port: int) -> None:
 
 
 def _claim(out: Path) -> Path:
-    """The demo overwrites its files on each run, so it works only in a folder that it began."""
+    """Mark `out` as the demo's folder. Refuse one with other files, since each run overwrites its own."""
     ours = (out / _MARKER).is_file()
     if out.exists() and not ours and (not out.is_dir() or any(out.iterdir())):
         raise InputError(
@@ -98,19 +98,19 @@ def _busy_scene(rng: np.random.Generator) -> Array:
 
 def _show_results(url: str, out: Path, rng: np.random.Generator) -> None:
     rgb = _busy_scene(rng)
-    picture = to_jpeg(rgb)
-    write_whole(out / "scene.jpg", picture)
+    jpeg = to_jpeg(rgb)
+    write_whole(out / "scene.jpg", jpeg)
     models = {model["name"]: model for model in request_json(url, "/v1/models")["models"]}
     replies = {}
     for name, model in models.items():
         say(f"\n$ curl --data-binary {shlex.quote('@' + str(out / 'scene.jpg'))} {url}{model['route']}")
-        replies[name] = request_json(url, model["route"], picture)
+        replies[name] = request_json(url, model["route"], jpeg)
         say(describe_reply(replies[name]))
 
     found = replies["detector"]["detections"]
     boxes = Detections(*(np.array([each[key] for each in found]) for key in ("box", "score", "class_id")))
     write_whole(out / "detections.jpg", to_jpeg(draw(rgb, boxes, models["detector"]["labels"])))
-    png = request(url, models["segmenter"]["route"] + "?format=png", picture)
+    png = request(url, models["segmenter"]["route"] + "?format=png", jpeg)
     masks = Segmentation(np.asarray(Image.open(io.BytesIO(png))))
     write_whole(out / "segments.jpg", to_jpeg(draw(rgb, masks, models["segmenter"]["labels"])))
 
@@ -118,9 +118,9 @@ def _show_results(url: str, out: Path, rng: np.random.Generator) -> None:
 def _send_scenes(url: str, rng: np.random.Generator) -> None:
     routes = [model["route"] for model in request_json(url, "/v1/models")["models"]]
     for _ in range(TIMED_REQUESTS):
-        picture = to_jpeg(make_scene(rng).rgb)
+        jpeg = to_jpeg(make_scene(rng).rgb)
         for route in routes:
-            request(url, route, picture)
+            request(url, route, jpeg)
 
 
 def _show_latency(url: str) -> None:

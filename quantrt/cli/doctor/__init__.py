@@ -1,1 +1,1 @@
-"""`quantrt doctor`: what this machine has, what is wrong with it, and the fix."""
+"""`quantrt doctor`: check this machine's hardware and software, and suggest fixes."""

@@ -15,7 +15,7 @@ def doctor(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show what this machine has, and each fault with its fix."""
+    """Check this machine's GPU, driver and TensorRT, and suggest a fix for each fault."""
     from quantrt.cli.doctor.software import examine
 
     report = examine()

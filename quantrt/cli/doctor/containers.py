@@ -1,4 +1,4 @@
-"""NVIDIA's container runtime, which mounts a Jetson's libraries from the host over empty placeholders."""
+"""Check NVIDIA's container runtime, which mounts a Jetson's libraries over empty placeholders."""
 
 import json
 

@@ -1,9 +1,10 @@
-"""What the checks report."""
+"""The doctor's report, and access to the system files that its checks read."""
 
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from quantrt.files import decode_text
 from quantrt.runtime.tensorrt import machine
 
 
@@ -35,8 +36,8 @@ def system_path(name: str) -> Path:
 
 
 def system_text(name: str) -> str:
-    """Empty if it is missing or may not be read."""
+    """Read a system file. Return an empty string if it is missing or unreadable."""
     try:
-        return system_path(name).read_text(errors="replace")
+        return decode_text(system_path(name).read_bytes(), "replace")
     except OSError:
         return ""

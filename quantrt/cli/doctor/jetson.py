@@ -1,4 +1,4 @@
-"""The board, its software release and its power mode."""
+"""Check a Jetson's board, JetPack release and power mode."""
 
 import re
 

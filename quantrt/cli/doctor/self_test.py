@@ -1,4 +1,4 @@
-"""Building, running and comparing the two sample models, with the commands that a user would run."""
+"""Build, run and verify the two sample models through the CLI."""
 
 import json
 import tempfile
@@ -34,7 +34,7 @@ def self_test(report: DoctorReport) -> None:
             except MachineError as error:
                 report.fault(
                     f"The self-test failed on the sample {sample}: {error}",
-                    "Mend the faults above. If there are none, paste this report into a bug report.",
+                    "Fix the faults above. If there are none, paste this report into a bug report.",
                 )
 
 

@@ -1,4 +1,4 @@
-"""The GPU, its driver, TensorRT and the CUDA binding."""
+"""Check the GPU, its driver, TensorRT and the CUDA binding."""
 
 import importlib.metadata
 import platform

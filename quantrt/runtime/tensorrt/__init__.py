@@ -1,1 +1,1 @@
-"""Finding, loading and running TensorRT engines. TensorRT and CUDA are imported on first use."""
+"""Find, load and run TensorRT engines. TensorRT and CUDA are imported on first use."""

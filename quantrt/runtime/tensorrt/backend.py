@@ -1,4 +1,4 @@
-"""TensorRT on a GPU."""
+"""Backends that run a TensorRT engine on a GPU."""
 
 import importlib
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +17,7 @@ CONTEXTS = 2
 
 
 class GpuBackend(Backend):
-    """Any plan, on the tensors that TensorRT reports for it."""
+    """Runs any plan, with the inputs and outputs that TensorRT reports for it."""
 
     name = "tensorrt"
     concurrency = CONTEXTS
@@ -41,7 +41,7 @@ class GpuBackend(Backend):
         return self.run_timed(feeds)[0]
 
     def run_timed(self, feeds: Mapping[str, Array]) -> tuple[Tensors, float]:
-        """The outputs, and the milliseconds that the GPU computed, by CUDA events."""
+        """Return the outputs, and the GPU compute time in milliseconds, measured with CUDA events."""
         check_feeds(self.inputs, feeds)
         for name, shapes in self.profile.items():
             if not shapes.holds(feeds[name].shape):
@@ -58,7 +58,7 @@ class GpuBackend(Backend):
         return outputs
 
     def layer_times_ms(self, feeds: Mapping[str, Array], runs: int) -> dict[str, float]:
-        """Slows the backend from then on: call it last."""
+        """Profile each layer. Call it last: the profiler slows all later runs."""
         with self._translated("failed"):
             return self._contexts.call(
                 lambda one: one.layer_times_ms({n: feeds[n] for n in self.profile}, runs)
@@ -80,7 +80,7 @@ class GpuBackend(Backend):
 
 
 class BundleBackend(GpuBackend):
-    """An engine that quantrt built, followed by the nodes that were cut off it."""
+    """Runs an engine that quantrt built, then any tail nodes on the CPU."""
 
     def __init__(self, engine: Engine, open_stream: Callable[[], Stream]) -> None:
         self.record: EngineRecord = engine.record

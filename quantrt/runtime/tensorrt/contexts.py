@@ -19,6 +19,9 @@ from quantrt.runtime.tensorrt.plans import LoadedPlan, PlanFile
 Resource = TypeVar("Resource")
 Result = TypeVar("Result")
 
+# A sticky error ruins the primary context, and with it every model of the process.
+_context_lost = threading.Event()
+
 
 class OwnerThread(Generic[Resource]):
     """A thread that alone opens, uses and closes one resource, since CUDA state belongs to a thread.
@@ -83,7 +86,7 @@ def _attempt(resource: Resource, work: Callable[[Resource], Any], done: Future[A
 
 
 def _without_locals(error: BaseException) -> BaseException:
-    """A traceback would carry CUDA objects to the caller's thread, where they cannot be freed."""
+    """Clear the traceback's frames, which would carry CUDA objects to a thread that cannot free them."""
     link: BaseException | None = error
     while link is not None:
         traceback.clear_frames(link.__traceback__)
@@ -91,11 +94,9 @@ def _without_locals(error: BaseException) -> BaseException:
     return error
 
 
-# A sticky error ruins the primary context, and with it every model of the process.
-_context_lost = threading.Event()
-
-
 class ContextPool:
+    """`count` execution contexts for one plan. `call` runs work on an idle one."""
+
     def __init__(self, trt: Any, open_stream: Callable[[], Stream], file: PlanFile, count: int) -> None:
         self._owners: list[OwnerThread[Execution]] = []
         # Last in, first out: one caller always gets the same context, with its captured graph.

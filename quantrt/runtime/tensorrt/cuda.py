@@ -1,4 +1,4 @@
-"""The little of CUDA that running an engine needs, from cuda-python or pycuda."""
+"""The subset of CUDA that running an engine needs, provided by cuda-python or pycuda."""
 
 import importlib
 import os
@@ -14,7 +14,7 @@ CHOICE_VARIABLE = "QUANTRT_CUDA"
 
 
 class Buffer(Protocol):
-    """Pinned host memory, and either device memory to copy it to or its own address on the device."""
+    """Pinned host memory, either paired with device memory or mapped into the device's address space."""
 
     @property
     def host(self) -> Array:
@@ -49,7 +49,7 @@ class Stream(Protocol):
 
     @property
     def integrated(self) -> bool:
-        """The GPU shares the CPU's memory, as on a Jetson."""
+        """Whether the GPU shares the CPU's memory, as on a Jetson."""
 
     def free_bytes(self) -> int: ...
 
@@ -59,20 +59,20 @@ class Stream(Protocol):
         """Call `enqueue` between two events."""
 
     def elapsed_ms(self) -> float:
-        """The GPU's time between those events. Synchronize first."""
+        """Return the GPU time between the events of `timed`. Synchronize first."""
 
     def capture(self, enqueue: Callable[[], bool]) -> Graph | None:
-        """What `enqueue` queues, recorded and not run. None if the library or the work does not allow it."""
+        """Capture `enqueue` as a CUDA graph without running it. Return None if capture is not possible."""
 
     def synchronize(self) -> None:
-        """Wait for all that was queued."""
+        """Wait for all queued work."""
 
     def close(self) -> None:
-        """Call it after freeing the buffers, and before the thread ends."""
+        """Release the stream. Call it after freeing the buffers, and before the thread ends."""
 
 
 def find_binding() -> Callable[[], Stream]:
-    """What opens a stream. Raises MachineError with the cause alone, as a clause."""
+    """Return a function that opens a stream. Raise MachineError with only the cause, as a clause."""
     wanted = os.environ.get(CHOICE_VARIABLE)
     if wanted and wanted not in _BINDINGS:
         raise InputError(f"{CHOICE_VARIABLE} is '{wanted}'. Unset it, or choose {' or '.join(_BINDINGS)}.")

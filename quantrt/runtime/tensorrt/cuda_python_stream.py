@@ -18,7 +18,7 @@ except ModuleNotFoundError:  # Its name before 12.6.1.
 
 
 def _call(function: Any, *arguments: object) -> Any:
-    """These calls raise nothing: they return a status, then their results."""
+    """Call a driver function, which returns a status and then its results, and raise on failure."""
     status, *results = function(*arguments)
     if int(status):
         text = driver.cuGetErrorString(status)[1] or b"unknown error"
@@ -38,7 +38,7 @@ _instantiate = getattr(driver, "cuGraphInstantiateWithFlags", driver.cuGraphInst
 
 @functools.cache
 def _device_and_context() -> tuple[Any, Any]:
-    """The primary context, which TensorRT uses too. It is kept for the life of the process."""
+    """Return the device and its primary context, which TensorRT uses too. It is never released."""
     _call(driver.cuInit, 0)
     device = _call(driver.cuDeviceGet, 0)
     return device, _call(driver.cuDevicePrimaryCtxRetain, device)

@@ -1,4 +1,4 @@
-"""Engines on disk: what identifies one, its record, and where to look for it."""
+"""Stored engines: their keys, records and saved settings, and how to find them."""
 
 import hashlib
 import json
@@ -34,7 +34,7 @@ class Gpu(BaseModel, frozen=True):
 
 
 class Builder(BaseModel, frozen=True):
-    """A TensorRT install and its GPU. Only an equal one can load the plans that it builds."""
+    """A TensorRT install and its GPU. A plan loads only where these are identical."""
 
     flavour: Flavour
     version: str
@@ -63,7 +63,7 @@ class Comparison(BaseModel, frozen=True):
 
 
 class Outcome(BaseModel, frozen=True):
-    """What a build gave. Kernels are the engine's convolutions and matrix products, counted after fusion."""
+    """The result of a build. Kernels are convolutions and matrix multiplications, counted after fusion."""
 
     float_precision: Precision  # What the layers outside INT8 may run in.
     kernels: int
@@ -114,6 +114,7 @@ def digest_of(*parts: object) -> str:
 
 
 def engine_key(manifest: Manifest, builder: Builder, options: EngineOptions | None = None) -> str:
+    """Return the file stem that identifies an engine by its model, builder and options."""
     options = options or EngineOptions.of(manifest)
     digest = digest_of(manifest.model_sha256, builder.model_dump(), options.model_dump())
     return f"{builder.flavour}-{builder.version}-{digest}"
@@ -126,7 +127,7 @@ def engine_folder(engine_dir: Path | None) -> Path:
 def find_engine(
     bundle: Bundle, builder: Builder, engine_dir: Path | None, options: EngineOptions | None = None
 ) -> Engine | None:
-    """An intact engine that `builder` made from this bundle, in the engine folder or the bundle's own."""
+    """Find an intact engine that `builder` built from this bundle, in the engine folder or the bundle."""
     options = options or EngineOptions.of(bundle.manifest)
     key = engine_key(bundle.manifest, builder, options)
     for folder in (engine_folder(engine_dir), bundle.path / ENGINES):
@@ -147,7 +148,7 @@ def find_engine(
 
 
 def why_rebuilt(bundle: Bundle, builder: Builder, engine_dir: Path | None, options: EngineOptions) -> str:
-    """A sentence on the nearest stored engine of this model that cannot be used. Empty if there is none."""
+    """Explain why the closest stored engine of this model cannot be reused. Empty if there is none."""
     reasons = []
     for record in _records((engine_folder(engine_dir), bundle.path / ENGINES)):
         same_use = record.options.form == options.form or record.options.recipe != options.recipe
@@ -177,7 +178,7 @@ def _settings_path(manifest: Manifest, engine_dir: Path | None) -> Path:
 
 
 def saved_settings(manifest: Manifest, engine_dir: Path | None) -> EngineSettings:
-    """What `quantrt engine` was last told for this model. It outlives an upgrade of TensorRT."""
+    """Return the settings last given to `quantrt engine` for this model. They survive TensorRT upgrades."""
     path = _settings_path(manifest, engine_dir)
     try:
         return (

@@ -1,4 +1,4 @@
-"""One execution context on one stream, by the calls that TensorRT has had since 8.5. Not thread-safe."""
+"""One execution context on one stream, using the API of TensorRT 8.5 and later. Not thread-safe."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +20,7 @@ _RUNS_BEFORE_CAPTURE = 2
 def open_execution(
     trt: Any, open_stream: Callable[[], Stream], plan: PlanFile | LoadedPlan
 ) -> Iterator["Execution"]:
-    """A plan that is already loaded stays its loader's, who must close last."""
+    """Open an execution context. An already loaded plan is shared, and its owner must close last."""
     with ExitStack() as cleanup:
         stream = open_stream()
         cleanup.callback(stream.close)
@@ -48,7 +48,7 @@ class Execution:
         self._may_capture, self._runs_of_shape = True, 0
 
     def start(self) -> None:
-        """Allocate for the largest shapes now, so that a lack of memory shows at start."""
+        """Allocate buffers for the largest shapes, so that running out of memory happens at startup."""
         self._make_context(graphs=True)
         self._bind({name: shapes.max for name, shapes in self.plan.profile.items()})
 
@@ -102,7 +102,7 @@ class Execution:
         return self._buffers[name].host[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
 
     def run(self, feeds: Mapping[str, Array]) -> tuple[Tensors, float]:
-        """Copies of the outputs, and the milliseconds that the GPU computed."""
+        """Return copies of the outputs, and the GPU compute time in milliseconds."""
         for name, array in feeds.items():
             _check_fits(name, array, self._dtypes[name])
         take_first_error()  # An older error must not be blamed for a new failure.
@@ -138,7 +138,7 @@ class Execution:
             graph.free()
 
     def layer_times_ms(self, feeds: Mapping[str, Array], runs: int) -> dict[str, float]:
-        """Each layer's mean. The profiler stays attached and slows this context for good."""
+        """Return each layer's mean time. The profiler stays attached and slows all later runs."""
         times: dict[str, float] = {}
 
         class Profiler(self.plan.trt.IProfiler):  # type: ignore[misc,name-defined]
@@ -170,7 +170,7 @@ def _check(succeeded: bool, action: str) -> None:
 
 
 def _check_fits(name: str, array: Array, dtype: np.dtype[Any]) -> None:
-    """TensorRT 8 takes int64 inputs as int32, where a larger value would wrap around unnoticed."""
+    """Reject values that would overflow when TensorRT 8 reads an int64 input as int32."""
     if array.dtype != dtype and dtype.kind == "i" and not np.array_equal(array.astype(dtype), array):
         raise InputError(
             f"This TensorRT takes '{name}' as {dtype}, and a value does not fit. Use TensorRT 10."

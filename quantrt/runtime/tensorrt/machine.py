@@ -1,4 +1,4 @@
-"""What NVIDIA hardware and software this machine has. Nothing here starts CUDA in this process."""
+"""Detect NVIDIA hardware and software, without initializing CUDA in this process."""
 
 import ctypes
 import importlib.util
@@ -55,7 +55,7 @@ class ProbeResult(BaseModel):
 
 
 def find_hardware() -> Hardware | None:
-    """A Jetson or an NVIDIA GPU, usable or not. A container can hide any one of these signs."""
+    """Detect a Jetson or an NVIDIA GPU, usable or not. A container can hide any one of the signs."""
     for sign in ("etc/nv_tegra_release", "dev/nvhost-gpu", "dev/nvgpu"):
         if (ROOT / sign).exists():
             return Hardware(True, f"/{sign} exists")
@@ -79,7 +79,7 @@ def _device_tree() -> bytes:
 
 
 def free_host_bytes() -> int | None:
-    """What could be allocated without swapping, within a container's limit. None if the system hides it."""
+    """Return the memory available without swapping, within a container's limit, or None if unknown."""
     free = []
     with suppress(OSError, IndexError, ValueError):
         free.append(1024 * int((ROOT / "proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]))
@@ -90,7 +90,7 @@ def free_host_bytes() -> int | None:
 
 
 def _page_cache(usage_file: str) -> int:
-    """A container's usage counts files that the kernel would drop when asked for memory."""
+    """Return the reclaimable page cache that a container's memory usage includes."""
     with suppress(OSError, IndexError, ValueError):
         statistics = (ROOT / usage_file).with_name("memory.stat").read_text()
         return int(statistics.split("inactive_file ")[1].split()[0])
@@ -104,7 +104,7 @@ def is_installed(flavour: Flavour) -> bool:
 
 
 def find_builder(flavour: Flavour, *, must_run: bool = False) -> Builder:
-    """Raises MachineError with the cause alone, as a clause: the caller knows the fix.
+    """Return the installed TensorRT. Raise MachineError with only the cause: the caller adds the fix.
 
     TensorRT-RTX builds without a GPU, so it needs one only if the engine `must_run` here.
     """
@@ -118,7 +118,7 @@ def find_builder(flavour: Flavour, *, must_run: bool = False) -> Builder:
 
 
 def ask(*modules: str) -> ProbeResult:
-    """What the driver, and a TensorRT module if one is named, say of themselves in a child process."""
+    """Query the driver, and optionally a TensorRT module, in a child process."""
     done = run_module(probe.__name__, modules, timeout_s=_PROBE_TIMEOUT_S)
     try:
         return ProbeResult.model_validate_json(done.stdout.strip().rpartition("\n")[2])

@@ -1,4 +1,4 @@
-"""What decides an engine besides the model and the builder: its form, its shapes and the user's settings."""
+"""Engine options: input form, shape profile and user settings."""
 
 import hashlib
 from typing import Literal
@@ -10,7 +10,7 @@ from quantrt.errors import InputError
 from quantrt.options import Calibrator, Form, Precision
 from quantrt.tensors import FREE, Shape, TensorSpec, show_shape
 
-# Raise it when the same options start to give another engine, so that older ones are not reused.
+# Increment when the same options start to give a different engine, so that older ones are not reused.
 RECIPE = 2
 IMAGE_MAX_BATCH = 8
 
@@ -59,13 +59,16 @@ class EngineOptions(BaseModel, frozen=True):
         form: Form | None = None,
         precision: Precision | None = None,
     ) -> "EngineOptions":
-        """Raises InputError for settings that cannot work, before any time goes into a build."""
+        """Resolve the options for a bundle.
+
+        Raise InputError for invalid settings, before any build starts.
+        """
         settings = settings or EngineSettings()
         precision = precision or (Precision.INT8 if settings.calibrator else manifest.precision)
-        takes_pictures = manifest.spec is not None and manifest.spec.task is not None
-        form = form or (Form.IMAGES if takes_pictures else Form.TENSORS)
-        if form == Form.IMAGES and not takes_pictures:
-            raise InputError("This bundle has no decoder, so it takes no pictures. Use --form tensors.")
+        takes_images = manifest.spec is not None and manifest.spec.task is not None
+        form = form or (Form.IMAGES if takes_images else Form.TENSORS)
+        if form == Form.IMAGES and not takes_images:
+            raise InputError("This bundle has no decoder, so it cannot take images. Use --form tensors.")
         _check_precision(manifest, settings, precision)
         if precision != Precision.INT8:
             int8_only = {"implicit", "calibrator", "calib", "ranges_sha256"}
@@ -99,14 +102,14 @@ def _check_precision(manifest: Manifest, settings: EngineSettings, precision: Pr
 
 
 def _shape_range(spec: TensorSpec, manifest: Manifest, settings: EngineSettings) -> ShapeRange:
-    """Unless told: a free batch runs from 1 to the sample's, and other sizes stay the sample's."""
+    """Return an input's shape range. By default a dynamic batch starts at 1; other sizes are the sample's."""
     if given := settings.shapes.get(spec.name):
         _check_range(spec, given, settings)
         return given
     sample = manifest.sample_shapes.get(spec.name, spec.shape)
     if FREE in sample or not spec.fits(sample):
         raise InputError(
-            f"The input {spec} has free dimensions, and the bundle records no sizes for them. "
+            f"The input {spec} has dynamic dimensions, and the bundle records no sizes for them. "
             "Give them with: quantrt engine BUNDLE --shape NAME=1x3x640x640"
         )
     if spec.shape[:1] != (FREE,) or settings.dla_core is not None:

@@ -1,4 +1,7 @@
-"""TensorRT's logger. A call that fails returns only None or False; the reason is logged."""
+"""Load serialized engines, and capture TensorRT's log.
+
+A TensorRT call that fails returns only None or False; the reason goes to the logger.
+"""
 
 import ctypes
 import functools
@@ -16,15 +19,21 @@ from quantrt.tensors import FREE, TensorSpec
 _state = threading.local()
 _listeners: list[Callable[[str, str], None]] = []
 
+# `trt.nptype` fails on 8.5 with NumPy 1.24 and later.
+_DTYPES = {"FLOAT": "float32", "HALF": "float16", "BOOL": "bool"} | {
+    name: name.lower() for name in ("INT8", "UINT8", "INT32", "INT64")
+}
+REMOVE_IT = "Export the model without it."
+
 
 def listen(listener: Callable[[str, str], None]) -> None:
-    """Pass every severity and message to `listener`, which then shows the warnings itself."""
+    """Send every severity and message to `listener`, which becomes responsible for showing warnings."""
     _listeners.append(listener)
 
 
 @functools.cache
 def logger_for(trt: Any) -> Any:
-    """One for the process: TensorRT keeps the first logger that it is given and ignores later ones."""
+    """Return the process's one logger. TensorRT keeps the first logger it is given and ignores later ones."""
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def log(self, severity: Any, message: str) -> None:
@@ -39,16 +48,9 @@ def logger_for(trt: Any) -> Any:
 
 
 def take_first_error() -> str:
-    """The first error that TensorRT logged on this thread since the last call."""
+    """Return and clear the first error that TensorRT logged on this thread since the last call."""
     error, _state.error = getattr(_state, "error", None), None
     return error or "it logged no reason"
-
-
-# `trt.nptype` fails on 8.5 with NumPy 1.24 and later.
-_DTYPES = {"FLOAT": "float32", "HALF": "float16", "BOOL": "bool"} | {
-    name: name.lower() for name in ("INT8", "UINT8", "INT32", "INT64")
-}
-REMOVE_IT = "Export the model without it."
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class PlanFile:
 
 
 def load_plugins(paths: Sequence[str]) -> None:
-    """A plugin library registers its operators when it is loaded."""
+    """Load plugin libraries, which register their operators on loading."""
     for path in paths:
         try:
             ctypes.CDLL(path)
@@ -72,7 +74,7 @@ def load_plugins(paths: Sequence[str]) -> None:
 
 
 class LoadedPlan:
-    """Make and close it with a CUDA context pushed. Execution contexts on several threads may share it."""
+    """A deserialized engine, shareable between threads. Create and close it with a CUDA context pushed."""
 
     def __init__(self, trt: Any, file: PlanFile) -> None:
         self.trt, self.file = trt, file
@@ -94,7 +96,7 @@ class LoadedPlan:
 
     @property
     def shareable(self) -> bool:
-        """Before 10, which dropped bindings, two contexts cannot use one optimization profile."""
+        """Whether contexts can share it. Before TensorRT 10, two cannot use one optimization profile."""
         dynamic = any(FREE in spec.shape for spec in self.inputs)
         return not (dynamic and hasattr(self.trt.ICudaEngine, "num_bindings"))
 

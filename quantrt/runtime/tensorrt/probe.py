@@ -1,6 +1,7 @@
-"""Run as a child process: print, as JSON, what the driver and a TensorRT module say of themselves.
+"""Child process that prints the driver's and a TensorRT module's versions and faults as JSON.
 
-Asking starts CUDA, which a forked process cannot use, and a mismatched library can crash on import.
+Querying them initializes CUDA, which a forked process cannot use, and a mismatched library can crash on
+import.
 """
 
 import ctypes

@@ -18,7 +18,7 @@ _context_lock = threading.Lock()
 
 @functools.cache
 def _primary_context() -> Any:
-    """The context that TensorRT uses too.
+    """Return the primary context, which TensorRT uses too.
 
     It is kept for the life of the process, because pycuda's `detach` leaves it pushed in the driver.
     """
@@ -83,7 +83,7 @@ class CudaStream:
         return float(self._events[1].time_since(self._events[0]))
 
     def capture(self, enqueue: Callable[[], bool]) -> None:
-        """pycuda has no stream capture."""
+        """Return None: pycuda has no stream capture."""
 
     def synchronize(self) -> None:
         self.raw.synchronize()

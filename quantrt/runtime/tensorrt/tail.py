@@ -1,4 +1,4 @@
-"""The end of a model whose sizes depend on the data, such as NonMaxSuppression, on the CPU."""
+"""Run a model's data-dependent final nodes, such as NonMaxSuppression, on the CPU."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -30,7 +30,7 @@ class AnchorGrid(BaseModel):
         return math.prod(self.cells_hw) * len(self.sizes_wh)
 
     def boxes_xywh(self) -> Array:
-        """Centres and sizes: row by row, and within a cell size by size."""
+        """Return the anchors' centres and sizes, in row-major cell order and then by size."""
         centres = grid_cells_xy(*self.cells_hw) * self.step_xy + self.first_xy
         return np.hstack(
             [centres.repeat(len(self.sizes_wh), axis=0), np.tile(self.sizes_wh, (len(centres), 1))]

@@ -1,4 +1,4 @@
-"""The decoder interface, and what all box decoders share."""
+"""The decoder interface, the base of all box decoders, and activation functions."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -15,10 +15,13 @@ from quantrt.tensors import Array, Shape, show_shape
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Detections, Result
 
-# Suppression is quadratic in the number of boxes, so only the best ones enter it.
+# NMS is quadratic in the number of boxes, so only the best ones enter it.
 MAX_CANDIDATES = 2000
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+
+# The activation that the decoder must apply to a model's scores.
+Activation = Literal["none", "sigmoid", "softmax"]
 
 
 class Decoder(BaseModel):
@@ -54,6 +57,7 @@ class Decoder(BaseModel):
     def misfit(
         self, outputs: Sequence[Array], expected: str, fix: str = "Choose another preset."
     ) -> InputError:
+        """Return the error for outputs whose shapes do not match this decoder."""
         shapes: list[Shape] = [output.shape for output in outputs]
         found = ", ".join(map(show_shape, shapes))
         return InputError(f"The '{self.type}' decoder expects {expected}, but the model gives {found}. {fix}")
@@ -70,7 +74,7 @@ class BoxDecoder(Decoder):
 
     @abstractmethod
     def candidates(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> Detections:
-        """The boxes above the score threshold, in input pixels, each with its best class."""
+        """Return the boxes above the score threshold, in input pixels, each with its best class."""
 
     def every_anchor(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> Detections:
         return self.model_copy(update={"score_threshold": -1.0}).candidates(outputs, input_hw)
@@ -107,12 +111,8 @@ def bounded_exp(values: Array) -> Array:
 
 @lru_cache(maxsize=64)
 def grid_cells_xy(rows: int, columns: int) -> Array:
-    """Every cell of a grid, row by row."""
+    """Return the (x, y) of every grid cell, in row-major order."""
     return np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1).reshape(-1, 2)
-
-
-# What still has to be applied to a model's scores.
-Activation = Literal["none", "sigmoid", "softmax"]
 
 
 def softmax(logits: Array) -> Array:

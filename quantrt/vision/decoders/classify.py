@@ -1,4 +1,4 @@
-"""Classification: the best classes of the whole image."""
+"""Classification decoder: the top-k classes of an image."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ class Classify(Decoder):
         return Classification(scores[best], best)
 
     def scores(self, outputs: Sequence[Array]) -> Array:
-        """Of every class."""
+        """Return the score of every class."""
         first = outputs[0]
         if first.dtype.kind != "f" or first.ndim < 2 or not first.size or first[0].squeeze().ndim > 1:
             raise self.misfit(outputs, "scores [batch, classes]")

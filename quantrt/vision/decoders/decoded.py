@@ -1,4 +1,4 @@
-"""Models that decode their own boxes, and often choose among them too."""
+"""Decoders for models that decode their own boxes, and often run their own NMS."""
 
 import re
 from collections.abc import Sequence
@@ -74,10 +74,10 @@ class Rows(_Decoded):
         return self.select(table, input_hw)[0]
 
     def select(self, table: Array, input_hw: tuple[int, int]) -> tuple[Detections, Array]:
-        """The candidates, and their rows of `table`."""
+        """Return the candidates, and their row indices in `table`."""
         kept = np.flatnonzero((table[:, 4] > self.score_threshold) & (table[:, 5] >= 0))
         rows = table[kept]
-        return Detections(self._corners(rows[:, :4], input_hw), rows[:, 4], _whole(rows[:, 5])), kept
+        return Detections(self._corners(rows[:, :4], input_hw), rows[:, 4], _to_class_ids(rows[:, 5])), kept
 
 
 class Final(_Decoded):
@@ -109,21 +109,21 @@ class Final(_Decoded):
         boxes, scores, classes, count = self._parts(outputs)
         classes = classes - np.float64(self.first_class)
         kept = (np.arange(len(scores)) < count) & (scores > self.score_threshold) & (classes >= 0)
-        return Detections(self._corners(boxes[kept], input_hw), scores[kept], _whole(classes[kept]))
+        return Detections(self._corners(boxes[kept], input_hw), scores[kept], _to_class_ids(classes[kept]))
 
     def _parts(self, outputs: Sequence[Array]) -> tuple[Array, Array, Array, float]:
         needed: tuple[Role, ...] = ("boxes", "scores", "classes")
         if len(self.outputs) != len(outputs) or any(self.outputs.count(role) != 1 for role in needed):
-            raise self._unclear(outputs)
+            raise self._roles_error(outputs)
         by_role = dict(zip(self.outputs, outputs, strict=True))
         boxes, scores, classes = (by_role[role] for role in needed)
         if boxes.ndim not in (2, 3) or not boxes.shape == (*scores.shape, 4) == (*classes.shape, 4):
-            raise self._unclear(outputs)
+            raise self._roles_error(outputs)
         if boxes.ndim == 3:
             boxes, scores, classes = boxes[0], scores[0], classes[0]
         return boxes, scores, classes, by_role["count"].flat[0] if "count" in by_role else np.inf
 
-    def _unclear(self, outputs: Sequence[Array]) -> InputError:
+    def _roles_error(self, outputs: Sequence[Array]) -> InputError:
         return self.misfit(
             outputs,
             "boxes [batch, n, 4], and scores and classes [batch, n]",
@@ -132,5 +132,5 @@ class Final(_Decoded):
         )
 
 
-def _whole(class_ids: Array) -> Array:
+def _to_class_ids(class_ids: Array) -> Array:
     return np.asarray(np.rint(class_ids.clip(0, 1 << 30)).astype(np.intp))

@@ -1,4 +1,4 @@
-"""Detectors that answer with a fixed set of queries, and so need no suppression."""
+"""Decoders for DETR-style models, which predict a fixed set of queries and need no NMS."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ class _Queries(BoxDecoder):
     iou_threshold: Fraction = 1.0
 
     def _heads(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> tuple[Array, Array]:
-        """Logits, and centres and sizes in input pixels."""
+        """Return the logits, and the box centres and sizes in input pixels."""
         if len(outputs) == 2 and all(out.ndim == 3 and out.dtype.kind == "f" for out in outputs):
             logits, boxes = outputs[::-1] if outputs[1].shape[2] != 4 else outputs
             if boxes.shape == (*logits.shape[:2], 4):
@@ -40,7 +40,7 @@ class Detr(_Queries):
 
 
 class RtDetr(_Queries):
-    """A sigmoid for each class, so one query may answer for several."""
+    """A sigmoid for each class, so one query can give several detections."""
 
     rows_line_up = False  # The encoder ranks its queries.
 

@@ -55,7 +55,7 @@ class YoloV3(BoxDecoder):
         return sigmoid(logits.max(axis=1))
 
     def _grids(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> list[Array]:
-        """Each output as [rows, columns, anchors, 5 + classes], the finest first."""
+        """Reshape each output to [rows, columns, anchors, 5 + classes], finest first."""
         if len(outputs) == len(self.anchors) and len({output.ndim for output in outputs}) == 1:
             for order in _ORDERS.get(outputs[0].ndim, ()):
                 grids = sorted((output[0].transpose(order) for output in outputs), key=lambda g: -g.shape[0])

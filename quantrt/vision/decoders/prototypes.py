@@ -1,4 +1,4 @@
-"""Instance masks: YOLO's detectors with more columns, which weigh a second output of prototypes."""
+"""YOLO instance segmentation: each detection has coefficients that combine a set of mask prototypes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class _Weighted(Detections):
 
 
 class WithMasks(BoxDecoder):
-    """Comes before the detector among a class's bases."""
+    """Mixin that adds instance masks. List it before the detector in a class's bases."""
 
     table_shape: ClassVar[str]
     channels_first: ClassVar[bool] = False
@@ -43,7 +43,7 @@ class WithMasks(BoxDecoder):
         return Instances(found.boxes_xyxy, found.scores, found.class_ids, logits, framing)
 
     def _parts(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> tuple[Array, Array, Array]:
-        """The detector's table, the weights beside it, and the prototypes."""
+        """Split the outputs into the detection table, the mask coefficients and the prototypes."""
         if sorted(output.ndim for output in outputs) == [3, 4]:
             table, prototypes = (output[0] for output in sorted(outputs, key=np.ndim))
             table = table.T if self.channels_first else table
@@ -51,9 +51,9 @@ class WithMasks(BoxDecoder):
                 even = planes.shape[1] * input_hw[1] == planes.shape[2] * input_hw[0]
                 if even and 4 < table.shape[1] - len(planes) < len(table):
                     return table[:, : -len(planes)], table[:, -len(planes) :], planes
-        raise self._misfit(outputs)
+        raise self._shape_error(outputs)
 
-    def _misfit(self, outputs: Sequence[Array]) -> InputError:
+    def _shape_error(self, outputs: Sequence[Array]) -> InputError:
         return self.misfit(outputs, f"{self.table_shape} and prototypes [batch, masks, height, width]")
 
 
@@ -73,7 +73,7 @@ class YoloV5Masks(WithMasks, YoloV5):
 
     def count_classes(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> int:
         if not (classes := int(self._parts(outputs, input_hw)[0].shape[1]) - 5):
-            raise self._misfit(outputs)
+            raise self._shape_error(outputs)
         return classes
 
 
@@ -84,4 +84,4 @@ class RowsMasks(WithMasks, Rows):
 
     def count_classes(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> None:
         if self._parts(outputs, input_hw)[0].shape[1] != 6:
-            raise self._misfit(outputs)
+            raise self._shape_error(outputs)

@@ -1,4 +1,4 @@
-"""Semantic segmentation: a class for every pixel."""
+"""Semantic and binary segmentation decoders: a class for every pixel."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -58,7 +58,7 @@ def _label_map_in(output: Array) -> Array | None:
 
 
 def _argmax(planes: Array) -> Array:
-    """A running maximum takes less than half the time of np.argmax over the first axis."""
+    """Take the argmax over the first axis with a running maximum, over twice as fast as np.argmax."""
     kind = np.uint8 if len(planes) <= 256 else np.uint16
     best, labels = planes[0].copy(), np.zeros(planes.shape[1:], kind)
     for class_id in range(1, len(planes)):

@@ -52,7 +52,7 @@ class TensorFlowSsd(BoxDecoder):
         )
 
     def anchors_yxhw(self, input_hw: tuple[int, int]) -> Array:
-        """Centres and sizes, as fractions of the input."""
+        """Return the anchors' centres and sizes, as fractions of the input."""
         scales = (*np.linspace(self.min_scale, self.max_scale, len(self.strides)).tolist(), 1.0)
         return _anchors(input_hw, self.strides, scales, self.aspect_ratios, self.reduce_boxes_in_lowest_layer)
 

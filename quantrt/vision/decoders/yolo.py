@@ -1,4 +1,4 @@
-"""The YOLO families that give one table, with a row or a column for each cell."""
+"""Decoders for YOLO models with one output table, which has a row or a column for each cell."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -57,7 +57,7 @@ class YoloV5(BoxDecoder):
         return self.select(outputs[0][0], input_hw)[0]
 
     def select(self, table: Array, input_hw: tuple[int, int]) -> tuple[Detections, Array]:
-        """The candidates, and their rows of `table`."""
+        """Return the candidates, and their row indices in `table`."""
         likely = np.flatnonzero(table[:, 4] > self.score_threshold)
         raw = table[likely]
         ignored = self.ignore_lone_class_score and raw.shape[1] == 6
@@ -81,7 +81,7 @@ class YoloV8(BoxDecoder):
         return self.select(outputs[0][0].T, input_hw)[0]
 
     def select(self, table: Array, input_hw: tuple[int, int]) -> tuple[Detections, Array]:
-        """The candidates, and their rows of `table`."""
+        """Return the candidates, and their row indices in `table`."""
         scores = table[:, 4:].max(axis=1)
         kept = np.flatnonzero(scores > self.score_threshold)
         raw = table[kept]

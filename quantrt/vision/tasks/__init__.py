@@ -48,7 +48,7 @@ def describe_reply(reply: Mapping[str, Any]) -> str:
 
 
 def decoder_class(name: object) -> type[Decoder]:
-    """A built-in decoder, or else the one that an installed package offers under this name."""
+    """Return a built-in decoder, or one that an installed package offers under this name."""
     if isinstance(name, str) and name in _DECODERS:
         return _DECODERS[name]
     offered = {entry.name: entry for entry in entry_points(group=_ENTRY_POINTS)}

@@ -36,7 +36,7 @@ class AveragePrecision:
         self._classes = [_Class(matches) for matches in by_class.values()]
 
     def __call__(self, weights: Array) -> dict[str, Array]:
-        """One value for each row of `weights`, which says how often each image counts."""
+        """Compute mAP for each row of `weights`, which says how often each image counts."""
         table = np.array([each.average_precision(weights) for each in self._classes])
         present = np.isfinite(table[:, 0]).sum(axis=0)
         with np.errstate(invalid="ignore"):
@@ -49,17 +49,17 @@ class _Class:
 
     def __init__(self, matches: Sequence[dict[str, Any]]) -> None:
         order = np.argsort(-np.concatenate([match["dtScores"] for match in matches]), kind="mergesort")
-        self.pictures = np.array([match["image_id"] for match in matches])
+        self.images = np.array([match["image_id"] for match in matches])
         self.objects = np.array([np.sum(np.equal(match["gtIgnore"], 0)) for match in matches])
-        self.picture_of_box = np.repeat(self.pictures, [len(match["dtScores"]) for match in matches])[order]
+        self.image_of_box = np.repeat(self.images, [len(match["dtScores"]) for match in matches])[order]
         # A row for each of COCO's ten overlaps.
         self.ignored = np.hstack([match["dtIgnore"] for match in matches]).astype(bool)[:, order]
         self.hits = (np.hstack([match["dtMatches"] for match in matches]) > 0)[:, order] & ~self.ignored
 
     def average_precision(self, weights: Array) -> Array:
-        """[overlap, row of weights]; NaN where the class has no object."""
-        objects = weights[:, self.pictures] @ self.objects
-        counts = weights[:, self.picture_of_box]
+        """Return AP as [IoU threshold, row of weights]; NaN where the class has no object."""
+        objects = weights[:, self.images] @ self.objects
+        counts = weights[:, self.image_of_box]
         claimed, areas = counts.cumsum(axis=1), []
         for hit, ignore in zip(self.hits, self.ignored, strict=True):
             # Precision peaks at hits, so only they are looked at.
@@ -87,16 +87,16 @@ def _match(truths: Sequence[Objects], results: Sequence[Detections]) -> list[dic
     return [match for match in judge.evalImgs if match]
 
 
-def _dataset(pictures: Sequence[tuple[Array, Array, Array]], last_column: str) -> Any:
+def _dataset(images: Sequence[tuple[Array, Array, Array]], last_column: str) -> Any:
     from pycocotools.coco import COCO
 
     annotations: list[dict[str, Any]] = []
-    for picture, columns in enumerate(pictures):
+    for image, columns in enumerate(images):
         for (x1, y1, x2, y2), class_id, last in zip(*(column.tolist() for column in columns), strict=True):
             annotations.append(
                 {
                     "id": len(annotations) + 1,  # pycocotools reads an id of 0 as no match.
-                    "image_id": picture,
+                    "image_id": image,
                     "category_id": class_id,
                     "bbox": [x1, y1, x2 - x1, y2 - y1],
                     "area": (x2 - x1) * (y2 - y1),
@@ -105,7 +105,7 @@ def _dataset(pictures: Sequence[tuple[Array, Array, Array]], last_column: str) -
             )
     dataset = COCO()
     dataset.dataset = {
-        "images": [{"id": picture} for picture in range(len(pictures))],
+        "images": [{"id": image} for image in range(len(images))],
         "categories": [{"id": class_id} for class_id in {each["category_id"] for each in annotations}],
         "annotations": annotations,
     }

@@ -124,7 +124,7 @@ def _score_threshold(decoder: Decoder) -> float:
 
 
 def _match(wanted: Detections, found: Detections) -> tuple[Array, Array]:
-    """For each wanted box, best first: the score and overlap of its partner, or zeros."""
+    """Return, for each wanted box, best first, the score and overlap of its partner, or zeros."""
     overlaps = paired_iou(wanted.boxes_xyxy[:, None], found.boxes_xyxy[None])
     overlaps = overlaps * (wanted.class_ids[:, None] == found.class_ids[None])
     scores, ious = np.zeros(len(wanted)), np.zeros(len(wanted))

@@ -104,7 +104,7 @@ def test_odd_names_scalars_and_dla_parse():
 @pytest.mark.parametrize(
     ("text", "flags", "error", "words"),
     [
-        (WITH_NMS, ["--max-batch", 2], InputError, "no free batch size"),
+        (WITH_NMS, ["--max-batch", 2], InputError, "no dynamic batch size"),
         (
             "g (float[N,4] x) => (float[N,4] y) { y = Softmax<axis=0>(x) }",
             ["--max-batch", 2],

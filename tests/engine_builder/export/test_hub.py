@@ -97,7 +97,7 @@ def test_logits_at_a_quarter_size_give_the_labels_of_transformers(tmp_path):
     ("config", "message"),
     [
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "own code are not run"),
-        ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel, which is no classifier"),
+        ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel, not a classifier"),
     ],
 )
 def test_a_model_with_its_own_code_or_another_task_is_refused(config, message, tmp_path):

@@ -157,7 +157,7 @@ def test_a_classifier_has_its_labels_and_says_that_its_weights_are_random(tmp_pa
     ("name", "options", "message"),
     [
         ("resnet_18", {}, "Did you mean 'resnet18'"),
-        ("resnet18", {"weights": "best.pth"}, "no file.*IMAGENET1K_V1"),
+        ("resnet18", {"weights": "best.pth"}, "not a file.*IMAGENET1K_V1"),
         ("fasterrcnn_mobilenet_v3_large_320_fpn", {}, "no decoder for torchvision's FasterRCNN"),
     ],
 )

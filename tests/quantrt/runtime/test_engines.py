@@ -82,7 +82,7 @@ def test_only_a_free_batch_gets_a_range(tmp_path):
 
 
 def test_sizes_are_not_invented(tmp_path):
-    with pytest.raises(InputError, match=r"'x'.*free dimensions"):
+    with pytest.raises(InputError, match=r"'x'.*dynamic dimensions"):
         EngineOptions.of(make_bundle(tmp_path / "b", FREE_SIZES, sample_shapes={}).manifest)
 
 

@@ -85,7 +85,7 @@ def test_8_bit_inputs_and_outputs_become_floats_of_the_same_values():
 
 @pytest.mark.parametrize(
     ("body", "words"),
-    [("y = Sign(x)", "does not take Sign"), ('y = Resize<mode="cubic">(x, , twice)', "cubic")],
+    [("y = Sign(x)", "does not support Sign"), ('y = Resize<mode="cubic">(x, , twice)', "cubic")],
 )
 def test_what_has_no_old_form_is_named(body, words):
     with pytest.raises(InputError, match=f"TensorRT 7.1.*{words}"):
