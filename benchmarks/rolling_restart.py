@@ -121,12 +121,12 @@ class Fleet:
         wait_until(reached, f"HAProxy to see replica {index} as {wanted}")
 
 
-def send_until(done, port, picture, expected, keep_alive):
+def send_until(done, port, image, expected, keep_alive):
     outcomes = Counter()
     with connect(port) as connection:
         while not done.is_set() and outcomes.total() < _MAX_REQUESTS_EACH:
             try:
-                reply, body = post(connection, _ROUTE, picture)
+                reply, body = post(connection, _ROUTE, image)
                 if reply.status != 200:
                     outcome = f"status {reply.status}"
                 else:
@@ -145,14 +145,14 @@ def roll(work, options):
     build(_SAMPLES / "detector.onnx", _SAMPLES / "detector.toml", work / "detector")
     file = io.BytesIO()
     Image.fromarray(make_scene(np.random.default_rng(0)).rgb).save(file, "JPEG")
-    picture, done = file.getvalue(), threading.Event()
+    image, done = file.getvalue(), threading.Event()
     with ExitStack() as stack:
         fleet = Fleet(stack, work, options)
-        expected = json.loads(request(f"http://127.0.0.1:{fleet.front}", _ROUTE, picture))["detections"]
+        expected = json.loads(request(f"http://127.0.0.1:{fleet.front}", _ROUTE, image))["detections"]
         pool = stack.enter_context(ThreadPoolExecutor(options.clients))
         stack.callback(done.set)
         clients = [
-            pool.submit(send_until, done, fleet.front, picture, expected, keep_alive=number % 2 == 0)
+            pool.submit(send_until, done, fleet.front, image, expected, keep_alive=number % 2 == 0)
             for number in range(options.clients)
         ]
         for index in (0, 1) * options.rounds:

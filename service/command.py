@@ -8,7 +8,7 @@ import typer
 
 from quantrt.errors import InputError
 from quantrt.options import BackendChoice
-from service.settings import Settings
+from service.settings import ServerSettings
 
 
 def _flag(name: str, text: str, **checks: Any) -> Any:
@@ -23,65 +23,81 @@ Paths = Annotated[
     list[Path],
     typer.Argument(help="Bundles, or folders of them as NAME/ or NAME/VERSION/.", envvar="QUANTRT_MODELS"),
 ]
-Host = Annotated[str, _flag("host", "The address to listen on; 0.0.0.0 is all.")]
-Port = Annotated[int, _flag("port", "0 picks a free port.", min=0, max=65535)]
+Host = Annotated[str, _flag("host", "Address to listen on (0.0.0.0: all interfaces).")]
+Port = Annotated[int, _flag("port", "Port to listen on (0: any free port).", min=0, max=65535)]
 Backend = Annotated[
-    BackendChoice, _flag("backend", "auto is TensorRT beside an NVIDIA GPU, and else the CPU.")
+    BackendChoice, _flag("backend", "auto uses TensorRT if there is an NVIDIA GPU, otherwise the CPU.")
 ]
-Threads = Annotated[int | None, _flag("threads", "ONNX Runtime's threads; else one a core.", min=1, max=1024)]
+Threads = Annotated[
+    int | None, _flag("threads", "ONNX Runtime threads (default: one per core).", min=1, max=1024)
+]
 EngineDir = Annotated[
-    Path | None, _flag("engine-dir", "Where engines are kept; else the user's cache folder.")
+    Path | None, _flag("engine-dir", "Engine cache folder (default: in the user's cache folder).")
 ]
 AllowFailed = Annotated[bool, _flag("allow-failed", "Serve bundles that failed their accuracy gate.")]
-Versions = Annotated[
-    int, _flag("versions", "Serve this many of each model's newest versions; 0 is all.", min=0)
-]
+Versions = Annotated[int, _flag("versions", "Number of newest versions to serve per model (0: all).", min=0)]
 AllowLoad = Annotated[bool, _flag("allow-load", "Let clients load and unload the models under the paths.")]
-Workers = Annotated[int | None, _flag("workers", "Threads for image work; else one a core.", min=1, max=256)]
-MaxBatch = Annotated[int | None, _flag("max-batch", "The largest batch, below the model's own limit.", min=1)]
-MaxQueue = Annotated[int, _flag("max-queue", "Requests that may wait for one model. More get 429.", min=1)]
-RequestTimeout = Annotated[float, _seconds("request-timeout", "From a body's arrival to its reply.")]
+Workers = Annotated[
+    int | None, _flag("workers", "Pre- and post-processing threads (default: one per core).", min=1, max=256)
+]
+MaxBatch = Annotated[
+    int | None, _flag("max-batch", "Maximum batch size (default: the model's limit).", min=1)
+]
+MaxQueue = Annotated[
+    int, _flag("max-queue", "Maximum queued requests per model. Further ones get 429.", min=1)
+]
+RequestTimeout = Annotated[
+    float, _seconds("request-timeout", "Time limit from the end of the upload to the reply.")
+]
 UploadTimeout = Annotated[
-    float, _seconds("upload-timeout", "For a request's headers, and again for its body.")
+    float, _seconds("upload-timeout", "Time limit for receiving the headers, and again for the body.")
 ]
 StopDelay = Annotated[
     float,
-    _flag("stop-delay", "After SIGTERM, serve this long as not ready.", min=0, max=3600, metavar="SECONDS"),
+    _flag(
+        "stop-delay",
+        "After SIGTERM, keep serving this long while reporting not ready.",
+        min=0,
+        max=3600,
+        metavar="SECONDS",
+    ),
 ]
-DrainTimeout = Annotated[int, _flag("drain-timeout", "Seconds for open requests to end at a stop.", min=1)]
-MaxBody = Annotated[int, _flag("max-body-mib", "The largest body or camera frame.", min=1, max=2047)]
-MaxPixels = Annotated[float, _flag("max-megapixels", "The largest image.", min=0.01, max=170)]
+DrainTimeout = Annotated[int, _flag("drain-timeout", "Seconds to wait for open requests at shutdown.", min=1)]
+MaxBody = Annotated[
+    int, _flag("max-body-mib", "Maximum size of a request body or camera frame.", min=1, max=2047)
+]
+MaxPixels = Annotated[float, _flag("max-megapixels", "Maximum image size.", min=0.01, max=170)]
 ScaledDecode = Annotated[
     bool, typer.Option(help="Decode a large JPEG at 1/2, 1/4 or 1/8 size.", envvar="QUANTRT_SCALED_DECODE")
 ]
-ApiKey = Annotated[str | None, _flag("api-key", "The key that clients must send. Prefer the variable.")]
-Origins = Annotated[
-    list[str] | None, _flag("cors-origin", "A site whose pages may call this server, or *. May be repeated.")
+ApiKey = Annotated[
+    str | None, _flag("api-key", "API key that clients must send. Prefer the environment variable.")
 ]
+Origins = Annotated[list[str] | None, _flag("cors-origin", "Origin allowed by CORS, or *. May be repeated.")]
 TlsCert = Annotated[Path | None, _flag("tls-cert", "Serve HTTPS with this PEM certificate chain.")]
-TlsKey = Annotated[Path | None, _flag("tls-key", "Its private key, if that is in another file.")]
+TlsKey = Annotated[Path | None, _flag("tls-key", "Private key, if it is not in the certificate file.")]
 AccessLog = Annotated[bool, _flag("access-log", "Log every request, as JSON on stderr.")]
 
 
 def serve(
     paths: Paths,
-    host: Host = Settings.host,
-    port: Port = Settings.port,
-    backend: Backend = Settings.backend,
+    host: Host = ServerSettings.host,
+    port: Port = ServerSettings.port,
+    backend: Backend = ServerSettings.backend,
     threads: Threads = None,
     engine_dir: EngineDir = None,
     allow_failed: AllowFailed = False,
-    versions: Versions = Settings.versions,
+    versions: Versions = ServerSettings.versions,
     allow_load: AllowLoad = False,
     workers: Workers = None,
     max_batch: MaxBatch = None,
-    max_queue: MaxQueue = Settings.max_queue,
-    request_timeout: RequestTimeout = Settings.request_timeout,
-    upload_timeout: UploadTimeout = Settings.upload_timeout,
-    stop_delay: StopDelay = Settings.stop_delay,
-    drain_timeout: DrainTimeout = Settings.drain_timeout,
-    max_body_mib: MaxBody = Settings.max_body_mib,
-    max_megapixels: MaxPixels = Settings.max_megapixels,
+    max_queue: MaxQueue = ServerSettings.max_queue,
+    request_timeout: RequestTimeout = ServerSettings.request_timeout,
+    upload_timeout: UploadTimeout = ServerSettings.upload_timeout,
+    stop_delay: StopDelay = ServerSettings.stop_delay,
+    drain_timeout: DrainTimeout = ServerSettings.drain_timeout,
+    max_body_mib: MaxBody = ServerSettings.max_body_mib,
+    max_megapixels: MaxPixels = ServerSettings.max_megapixels,
     scaled_decode: ScaledDecode = True,
     api_key: ApiKey = None,
     cors_origins: Origins = None,
@@ -94,19 +110,19 @@ def serve(
     flags.update(cors_origins=_origins(cors_origins or []), api_key=_key(api_key))
     from service.server import run
 
-    run(Settings(**flags))
+    run(ServerSettings(**flags))
 
 
 def _origins(given: list[str]) -> list[str]:
     origins = [each.strip().rstrip("/").lower() for text in given for each in text.split(",") if each.strip()]
     for origin in origins:
         if origin != "*" and (origin.count("/") != 2 or "://" not in origin):
-            raise InputError(f"'{origin}' is no origin. Give --cors-origin as https://HOST[:PORT], or *.")
+            raise InputError(f"'{origin}' is not an origin. Give --cors-origin as https://HOST[:PORT], or *.")
     return origins
 
 
 def _key(given: str | None) -> str | None:
-    """A key from a file ends in a line break. One that came out empty must not open the door."""
+    """Strip the line break of a key read from a file. An empty key is an error, not a way to disable it."""
     if given is None and "QUANTRT_API_KEY" not in os.environ:
         return None
     key = (given or "").strip()

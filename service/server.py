@@ -1,6 +1,8 @@
-"""The server's life: listen, answer the probes, load, serve, drain."""
+"""The server's life cycle: listen, answer the probes, load, serve, drain."""
 
 import gc
+import ipaddress
+import shlex
 import signal
 import socket
 import threading
@@ -10,29 +12,28 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from quantrt.console import say
+from quantrt.console import say, warn
 from quantrt.errors import MachineError, QuantrtError
-from service.announce import announce
 from service.app import create_app
-from service.connections import limited_protocol
-from service.context import Context, open_context
-from service.discovery import Location, find_bundles
-from service.listener import check_certificate, listen, url_of
-from service.loader import Loader
-from service.logs import capture_library_logs, log
-from service.machine import tune_process
-from service.settings import Settings
+from service.context import ServerContext, open_context
+from service.http.connections import check_certificate, limited_protocol, listen, url_of
+from service.models.discovery import BundleLocation, find_bundles
+from service.models.repository import MainThreadExecutor
+from service.models.served import ServedModel
+from service.scheduling.resources import tune_process
+from service.settings import ServerSettings
+from service.telemetry.logs import capture_library_logs, log
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _Stop(BaseException):
-    """A stop was asked for by this signal, which is no failure."""
+    """Raised by a stop signal, whose number is the argument."""
 
 
-def run(settings: Settings) -> None:
+def run(settings: ServerSettings) -> None:
     """Serve until SIGTERM or Ctrl-C, and then finish the requests that are under way."""
-    found, loader = find_bundles(settings.paths), Loader()
+    found, loader = find_bundles(settings.paths), MainThreadExecutor()
     check_certificate(settings)
     capture_library_logs()
     tune_process()
@@ -53,7 +54,7 @@ def run(settings: Settings) -> None:
 
 
 @contextmanager
-def serving(context: Context, listener: socket.socket) -> Iterator[threading.Thread]:
+def serving(context: ServerContext, listener: socket.socket) -> Iterator[threading.Thread]:
     """Answer requests from another thread for the length of the block, and then drain."""
     settings = context.settings
     config = uvicorn.Config(
@@ -81,8 +82,8 @@ def serving(context: Context, listener: socket.socket) -> Iterator[threading.Thr
 
 
 @contextmanager
-def _until_stopped(context: Context) -> Iterator[None]:
-    """Ends the block at a stop. After SIGTERM, a server that was ready first lets its balancer notice."""
+def _until_stopped(context: ServerContext) -> Iterator[None]:
+    """End the block at a stop signal. After SIGTERM, a ready server first waits for --stop-delay."""
     try:
         yield
     except _Stop as stop:
@@ -91,7 +92,7 @@ def _until_stopped(context: Context) -> Iterator[None]:
             time.sleep(context.settings.stop_delay)
 
 
-def _start(context: Context, found: dict[str, list[Location]]) -> None:
+def _start(context: ServerContext, found: dict[str, list[BundleLocation]]) -> None:
     errors = context.repository.start(found)
     fatal: QuantrtError | None = None
     if not list(context.repository):
@@ -102,7 +103,7 @@ def _start(context: Context, found: dict[str, list[Location]]) -> None:
         raise fatal
 
 
-def _handle_signals(context: Context) -> None:
+def _handle_signals(context: ServerContext) -> None:
     def stop(number: int, _: object) -> None:
         # Ctrl-C and a parent's SIGTERM often come together. Only a second Ctrl-C cuts the drain short.
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -113,3 +114,30 @@ def _handle_signals(context: Context) -> None:
         signal.signal(number, stop)
     if hasattr(signal, "SIGHUP"):
         signal.signal(signal.SIGHUP, lambda *_: context.loader.submit(context.repository.refresh))
+
+
+def announce(context: ServerContext, listener: socket.socket) -> None:
+    """Print each model with an example request, and the server's address."""
+    settings, repository = context.settings, context.repository
+    url, (host, port) = url_of(listener, settings), listener.getsockname()[:2]
+    key = ' -H "X-API-Key: $QUANTRT_API_KEY"' if settings.api_key else ""
+    for served in repository:
+        route = served.describe(is_default=served is repository.find(served.name))["route"]
+        usage = (
+            f"curl{key} --data-binary @image.jpg {shlex.quote(url + route)}"
+            if route
+            else "It has no image route. Send tensors to /v2."
+        )
+        say(f"{_introduce(served)}\n  {usage}")
+    if any(served.model.backend.on_cpu for served in repository):
+        say("Running on the CPU, not on TensorRT: these latencies say nothing about a GPU.")
+    if not ipaddress.ip_address(host).is_loopback and not settings.api_key:
+        warn(f"Anyone who can reach port {port} of {host} can use this server. Set QUANTRT_API_KEY.")
+    say(f"Listening on {url} (try it there; API at /docs; Ctrl-C stops)")
+
+
+def _introduce(served: ServedModel) -> str:
+    model = served.model
+    title = f"{served.name} (version {served.version})" if served.version else served.name
+    facts = f"{model.task or 'raw tensors'}, {model.bundle.manifest.precision}"
+    return f"{title}: {facts}, {model.backend.description}"

@@ -11,7 +11,7 @@ _BODIES_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     paths: Sequence[Path] = ()
     host: str = "127.0.0.1"
     port: int = 8000

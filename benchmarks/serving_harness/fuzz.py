@@ -31,8 +31,8 @@ def fuzz(work, seconds):
         import atheris
     except ImportError as error:
         raise MachineError("Fuzzing needs atheris: pip install atheris") from error
-    with atheris.instrument_imports(include=["service.v2.request"]):
-        from service.v2.request import parse_request
+    with atheris.instrument_imports(include=["service.routes.kserve.protocol"]):
+        from service.routes.kserve.protocol import parse_request
 
     def one_input(data):
         # The first byte says whether the length header is right, absent, or the input's own text.

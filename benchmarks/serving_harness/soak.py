@@ -23,7 +23,7 @@ from serving_harness.load import connect, first_reply, post, resident_mb
 from serving_harness.workloads import binary_v2, form
 
 SAMPLES = Path(quantrt.demo.__file__).parent / "samples"
-CONNECTIONS, PICTURES, RELOAD_S, LIMIT_S = 8, 24, 0.5, 3600
+CONNECTIONS, IMAGES, RELOAD_S, LIMIT_S = 8, 24, 0.5, 3600
 DETECT, SEGMENT = "/v1/models/detector/detect", "/v1/models/segmenter/segment"
 
 
@@ -45,18 +45,18 @@ def make_repository(work):
 
 def make_requests():
     rng, requests = np.random.default_rng(1), []
-    pictures = [to_jpeg(make_scene(rng, (120 + index, 160)).rgb) for index in range(PICTURES)]
-    for index, picture in enumerate(pictures):
+    images = [to_jpeg(make_scene(rng, (120 + index, 160)).rgb) for index in range(IMAGES)]
+    for index, image in enumerate(images):
         tensor = rng.random((1, 3, 128, 128), np.float32)
         requests += [
-            (DETECT, picture),
-            (f"{DETECT}?classes=0,2&score_threshold=0.1", *form(picture)),
-            (DETECT, json.dumps({"image": base64.b64encode(picture).decode()}).encode()),
-            (DETECT, *form(picture, pictures[index - 1])),
-            (f"{SEGMENT}?format={('json', 'png', 'polygons', 'overlay')[index % 4]}", picture),
+            (DETECT, image),
+            (f"{DETECT}?classes=0,2&score_threshold=0.1", *form(image)),
+            (DETECT, json.dumps({"image": base64.b64encode(image).decode()}).encode()),
+            (DETECT, *form(image, images[index - 1])),
+            (f"{SEGMENT}?format={('json', 'png', 'polygons', 'overlay')[index % 4]}", image),
             ("/v2/models/detector/infer", *binary_v2(tensor, "FP32", "fine")),
-            (DETECT, picture[: 700 + index]),
-            (f"/v1/models/absent-{index}/detect", picture),
+            (DETECT, image[: 700 + index]),
+            (f"/v1/models/absent-{index}/detect", image),
         ]
     return requests
 

@@ -14,9 +14,9 @@ LENGTH = "Inference-Header-Content-Length"
 _BOUNDARY = "7d1f0c5e9b2a4c68a3e1f5b7d9c0e2a4"
 
 
-def form(*pictures):
+def form(*images):
     head = f'--{_BOUNDARY}\r\nContent-Disposition: form-data; name="file"; filename="photo.jpg"\r\n'
-    parts = [f"{head}Content-Type: image/jpeg\r\n\r\n".encode() + each + b"\r\n" for each in pictures]
+    parts = [f"{head}Content-Type: image/jpeg\r\n\r\n".encode() + each + b"\r\n" for each in images]
     body = b"".join(parts) + f"--{_BOUNDARY}--\r\n".encode()
     return body, {"Content-Type": f"multipart/form-data; boundary={_BOUNDARY}"}
 

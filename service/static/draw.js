@@ -15,10 +15,10 @@ export function isBackground(found) {
   return !found.box && found.class_id === 0 && /^_*(background|0)_*$/i.test(found.label);
 }
 
-export function draw(canvas, picture, reply, results) {
+export function draw(canvas, image, reply, results) {
   Object.assign(canvas, reply.image);
   const pen = canvas.getContext("2d");
-  if (picture) pen.drawImage(picture, 0, 0, canvas.width, canvas.height);
+  if (image) pen.drawImage(image, 0, 0, canvas.width, canvas.height);
   const masks = results.filter((found) => found.rle && !isBackground(found));
   if (masks.length) pen.drawImage(maskLayer(masks, reply.image), 0, 0);
   // The best box is drawn last, on top.

@@ -16,7 +16,7 @@ async function listModels() {
     state.models = models.filter((model) => model.route);
     if (!state.models.length) {
       const why = faults.map(({ name, reason }) => ` ${name}: ${reason}`).join("");
-      throw new Error(`No model that takes pictures is loaded.${why}`);
+      throw new Error(`No model that takes images is loaded.${why}`);
     }
     const title = ({ name, version }) => (version ? `${name}, version ${version}` : name);
     byId("model").replaceChildren(...state.models.map((model) => new Option(title(model))));
@@ -38,35 +38,35 @@ function update() {
   byId("facts").textContent = facts.join(" · ");
   byId("tuning").hidden = !takesThreshold();
   byId("threshold-value").value = Number(byId("threshold").value).toFixed(2);
-  byId("curl").textContent = curlLine(model.route + query(), state.file?.name ?? "picture.jpg");
+  byId("curl").textContent = curlLine(model.route + query(), state.file?.name ?? "image.jpg");
   byId("copy").textContent = "Copy";
   if (state.video) {
     state.stop = streamFrames(model.route.replace(/\w+$/, "stream") + query(), state.video, show, showError);
   } else if (state.file) {
-    sendPicture(model.route + query(), state.file);
+    sendImage(model.route + query(), state.file);
   }
 }
 
-async function sendPicture(path, file) {
+async function sendImage(path, file) {
   const request = new AbortController();
   state.stop = () => request.abort();
   try {
     const reply = await call(path, { method: "POST", body: file, signal: request.signal });
     // Browsers cannot show every format that the server reads: a TIFF's results get a blank ground.
-    const picture = await createImageBitmap(file).catch(() => null);
+    const image = await createImageBitmap(file).catch(() => null);
     state.statsAt = 0;
-    if (!request.signal.aborted) show(picture, reply);
+    if (!request.signal.aborted) show(image, reply);
   } catch (error) {
     if (!request.signal.aborted) showError(error);
   }
 }
 
-async function show(picture, reply) {
+async function show(image, reply) {
   const results = Object.values(reply).find(Array.isArray);
   showError(null);
   byId("hint").hidden = true;
   byId("view").hidden = false;
-  draw(byId("view"), picture, reply, results);
+  draw(byId("view"), image, reply, results);
   showResults(results, reply.image);
   state.lastMs = reply.timing_ms;
   if (Date.now() - state.statsAt > STATS_MS) {

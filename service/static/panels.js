@@ -1,4 +1,4 @@
-// The lists beside the picture. Labels and names are only ever set as text.
+// The lists beside the image. Labels and names are only ever set as text.
 
 import { colourOf } from "./draw.js";
 

@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from service.settings import Settings
+from service.settings import ServerSettings
 from tests.deploy.files import declared_flags, document, documents, final_stage, image_variables, serve_flags
 from tests.doubles.machines import require
 from tests.service.doubles import times
@@ -108,4 +108,4 @@ def test_the_autoscaler_reads_a_gauge_that_an_idle_server_has_and_acts_before_42
 
     assert metric["metric"]["name"] in gauges
     assert rule["seriesQuery"].partition("{")[0] == metric["metric"]["name"]
-    assert int(metric["target"]["averageValue"]) < Settings.max_queue
+    assert int(metric["target"]["averageValue"]) < ServerSettings.max_queue

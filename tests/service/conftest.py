@@ -6,10 +6,10 @@ import pytest
 
 from quantrt.options import BackendChoice
 from service.context import open_context
-from service.discovery import Location, find_bundles
-from service.listener import listen
+from service.http.connections import listen
+from service.models.discovery import BundleLocation, find_bundles
 from service.server import serving
-from service.settings import Settings
+from service.settings import ServerSettings
 
 
 @pytest.fixture
@@ -18,10 +18,10 @@ def serve():
 
     def serve(bundles, **flags):
         if isinstance(bundles, dict):
-            paths, found = [], {name: [Location(name, None, path)] for name, path in bundles.items()}
+            paths, found = [], {name: [BundleLocation(name, None, path)] for name, path in bundles.items()}
         else:
             paths, found = [bundles], find_bundles([bundles])
-        settings = Settings(paths, backend=BackendChoice.ONNXRUNTIME, threads=1, **flags)
+        settings = ServerSettings(paths, backend=BackendChoice.ONNXRUNTIME, threads=1, **flags)
         context = stack.enter_context(open_context(settings, stack.enter_context(ThreadPoolExecutor(1))))
         context.repository.start(found)
         listener = stack.enter_context(listen("127.0.0.1", 0))
@@ -49,6 +49,6 @@ def pool():
 @pytest.fixture
 def like_a_gpu(monkeypatch):
     """Models run on one lane of their own, and take batches of four."""
-    monkeypatch.setattr("quantrt.runtime.cpu.CpuBackend.name", "tensorrt")
+    monkeypatch.setattr("quantrt.runtime.cpu.CpuBackend.on_cpu", False)
     monkeypatch.setattr("quantrt.runtime.model.Model.concurrency", 1)
     monkeypatch.setattr("quantrt.runtime.model.Model.max_batch", 4)

@@ -14,7 +14,7 @@ import pytest
 
 from quantrt.cli.demo.processes import request_json, running_server
 from tests.commands import quantrt
-from tests.service.pictures import JPEG, assert_finds_the_shapes
+from tests.service.images import JPEG, assert_finds_the_shapes
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
@@ -42,7 +42,7 @@ def test_it_announces_itself_and_finishes_a_request_when_stopped(detector_bundle
 
     shown, errors = capfd.readouterr()
     assert address[0] == "127.0.0.1"
-    assert f"curl --data-binary @picture.jpg {server.url}{route}\n" in shown
+    assert f"curl --data-binary @image.jpg {server.url}{route}\n" in shown
     assert "shapes (version 10): detection, int8, ONNX Runtime" in shown and "on the CPU" in shown
     assert errors == ""
 

@@ -21,11 +21,11 @@ from tests.service.doubles import ask, edit_manifest, times, until
 CPU = ("--port", 0, "--backend", "onnxruntime")
 # Opening a model waits for a child, as it does while an engine is built.
 SLOW_BUILD = """
-import service.served
+import service.models.served
 from quantrt.cli import main
 from quantrt.runtime.children import run_module
 waiting = ["import signal; signal.pause()"]
-service.served.open_model = lambda *_, **__: run_module("timeit", waiting, timeout_s=600)
+service.models.served.open_model = lambda *_, **__: run_module("timeit", waiting, timeout_s=600)
 main()
 """
 
@@ -91,7 +91,7 @@ def test_with_nothing_but_a_failed_bundle_serve_and_predict_exit_1(tmp_path):
     ("flags", "env", "cause"),
     [
         (["--tls-cert", "absent.pem"], {}, "Cannot use the certificate"),
-        (["--cors-origin", "site.invalid"], {}, "is no origin"),
+        (["--cors-origin", "site.invalid"], {}, "is not an origin"),
         ([], {"QUANTRT_API_KEY": ""}, "API key is empty"),
     ],
 )

@@ -5,7 +5,7 @@ import numpy as np
 
 from quantrt.cli.demo.processes import running_server
 from tests.doubles.machines import pretend_gpu, require_pycuda
-from tests.service.pictures import JPEG, assert_finds_the_shapes
+from tests.service.images import JPEG, assert_finds_the_shapes
 
 
 def test_missing_engines_are_built_and_a_reload_leaves_nothing_held(
@@ -26,11 +26,11 @@ def test_missing_engines_are_built_and_a_reload_leaves_nothing_held(
         httpx.Client(base_url=server.url, trust_env=False, timeout=600) as client,
     ):
         tensors = pool.submit(client.post, "/v2/models/detector/infer", json={"inputs": [tensor]})
-        pictures = [pool.submit(client.post, "/v1/models/detector/detect", content=JPEG) for _ in range(12)]
+        images = [pool.submit(client.post, "/v1/models/detector/detect", content=JPEG) for _ in range(12)]
         assert [each["name"] for each in tensors.result().json()["outputs"]] == ["coarse", "fine"]
         assert client.post("/v2/repository/models/detector/load").status_code == 200
         for reply in [
-            *(each.result() for each in pictures),
+            *(each.result() for each in images),
             client.post("/v1/models/detector/detect", content=JPEG),
         ]:
             assert reply.json()["backend"] == "tensorrt"

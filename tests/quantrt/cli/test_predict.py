@@ -11,7 +11,7 @@ from PIL import Image
 from quantrt import InputError, load
 from quantrt.runtime.tensorrt.machine import find_hardware
 from tests.commands import quantrt
-from tests.service.pictures import JPEG, SCENE, assert_finds_the_shapes, scene_with
+from tests.service.images import JPEG, SCENE, assert_finds_the_shapes, scene_with
 
 CPU = ("--backend", "onnxruntime")
 

@@ -15,7 +15,7 @@ from quantrt.options import EngineChoice, Precision
 from quantrt.spec.file import read_spec
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import TensorSpec
-from service.schemas import ClassifyReply, DetectReply
+from service.http.schemas import reply_model, served_tasks
 from tests.graphs import graph_of, model_of
 from tests.quantrt.vision.test_mask_and_class_decoders import INPUT_HW, mask_outputs, painted
 
@@ -105,8 +105,12 @@ def test_classes_and_instance_masks_are_served(scene_folder, tmp_path):
     ]
     picture = (scene_folder / "00.jpg").read_bytes()
     with running_server(*bundles, "--port", 0, "--backend", "onnxruntime") as server:
-        found = DetectReply(**request_json(server.url, "/v1/models/seg/detect", picture))
-        best = ClassifyReply(**request_json(server.url, "/v1/models/cls/classify?top_k=2", picture))
+        found = reply_model(served_tasks()["detect"])(
+            **request_json(server.url, "/v1/models/seg/detect", picture)
+        )
+        best = reply_model(served_tasks()["classify"])(
+            **request_json(server.url, "/v1/models/cls/classify?top_k=2", picture)
+        )
         drawn = [
             request(server.url, f"/v1/models/{route}?format=overlay", picture)
             for route in ("seg/detect", "cls/classify")

@@ -1,0 +1,1 @@
+"""Sockets, request bodies, access control, replies and errors."""

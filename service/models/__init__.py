@@ -1,0 +1,1 @@
+"""Finding, loading and reloading bundles, and the jobs that run on them."""

@@ -1,0 +1,119 @@
+"""The two kinds of job, an image and raw tensors. Neither depends on a protocol."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from quantrt.runtime.model import ImageRequest, reply_fields
+from quantrt.tensors import Tensors, check_feeds
+from quantrt.vision.decoders import Decoder
+from quantrt.vision.draw import to_jpeg
+from quantrt.vision.images import ImageError
+from quantrt.vision.results import Result
+from service.models.served import ServedModel, run_joined
+from service.scheduling.scheduler import Deadline, InferenceJob
+from service.settings import ServerSettings
+
+R = TypeVar("R")
+
+# A file, or the fields of a JSON reply.
+Content = bytes | dict[str, Any]
+
+
+class ImageJob(InferenceJob[Content]):
+    """Runs one image file through the stages of `Model.predict`, and encodes the result.
+
+    `reply_format` is "json", "overlay" or one of the task's formats. `describe_unreadable` may add advice
+    to the message for a file that cannot be decoded.
+    """
+
+    batch_key = "images"
+
+    def __init__(
+        self,
+        served: ServedModel,
+        image: bytes,
+        decoder: Decoder,
+        reply_format: str,
+        settings: ServerSettings,
+        deadline: Deadline,
+        unpacking_ms: float = 0,
+        describe_unreadable: Callable[[Exception], str] = str,
+    ) -> None:
+        super().__init__(deadline, unpacking_ms)
+        self.served = served
+        self._image, self._format, self._settings = image, reply_format, settings
+        self._describe_unreadable = describe_unreadable
+        self._stages = ImageRequest(served.model, decoder, self.watch)
+
+    def prepare(self) -> Tensors:
+        settings, overlay = self._settings, self._format == "overlay"
+        try:
+            feeds = self._stages.prepare(
+                self._image,
+                max_pixels=int(1e6 * settings.max_megapixels),
+                scaled=settings.scaled_decode and not overlay,
+            )
+        except ImageError as error:
+            raise ImageError(self._describe_unreadable(error)) from None
+        if not overlay:
+            del self._stages.rgb  # Decoded images would fill the memory while they wait for a batch.
+        return feeds
+
+    def infer(self, batch: Sequence[Tensors]) -> list[Tensors]:
+        return self.served.model.infer(batch)
+
+    def finish(self, outputs: Tensors) -> Content:
+        content = self._encode(self._stages.finish(outputs))
+        timing_ms = self.stop_watch()
+        if not isinstance(content, dict):
+            return content
+        model = self.served.model
+        common = reply_fields(self._stages.framing.image_hw, model.name, model.backend.name, timing_ms)
+        # `common` fills the two placeholders, which keep the version next to the model's name.
+        return {**content, "image": None, "model": None, "version": self.served.version, **common}
+
+    def _encode(self, result: Result) -> Content:
+        labels = self.served.model.pipeline.spec.labels
+        if self._format == "json":
+            return result.to_dict(labels)
+        if self._format == "overlay":
+            drawn = result.draw(self._stages.rgb, labels)
+            del self._stages.rgb
+            return to_jpeg(drawn)
+        return self.served.task.formats[self._format].encode(result, labels)
+
+
+class TensorJob(InferenceJob[R]):
+    """Runs `feeds` on `model.onnx`. `encode` turns the outputs into the result, on a worker thread."""
+
+    def __init__(
+        self,
+        served: ServedModel,
+        feeds: Tensors,
+        encode: Callable[[Tensors], R],
+        deadline: Deadline,
+        parsing_ms: float = 0,
+    ) -> None:
+        super().__init__(deadline, parsing_ms)
+        self.served, self._feeds, self._encode = served, feeds, encode
+        inputs = served.model.bundle.manifest.inputs
+        check_feeds(inputs, feeds)
+        if served.joins_tensors and len(rows := {len(array) for array in feeds.values()}) == 1:
+            self.rows = rows.pop()
+            self.batch_key = tuple(feeds[spec.name].shape[1:] for spec in inputs)
+
+    def prepare(self) -> Tensors:
+        # A tensor may start anywhere in a request's body, and native code may assume aligned floats.
+        feeds = {name: np.require(array, requirements="A") for name, array in self._feeds.items()}
+        self.watch.lap("preprocess")
+        return feeds
+
+    def infer(self, batch: Sequence[Tensors]) -> list[Tensors]:
+        return run_joined(self.served.model, batch)
+
+    def finish(self, outputs: Tensors) -> R:
+        result = self._encode(outputs)
+        self.stop_watch()
+        return result

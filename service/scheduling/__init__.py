@@ -1,0 +1,1 @@
+"""The queue and dynamic batching. Nothing here depends on a protocol."""
