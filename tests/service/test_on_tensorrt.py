@@ -1,5 +1,7 @@
 """The server on a fake TensorRT, over real pycuda and the CUDA double."""
 
+import os
+
 import httpx
 import numpy as np
 
@@ -14,6 +16,8 @@ def test_missing_engines_are_built_and_a_reload_leaves_nothing_held(
     require_pycuda()
     for name, value in pretend_gpu(tmp_path, "10.3").items():
         monkeypatch.setenv(name, value)
+    # A child gets this process's sys.path, in place of its PYTHONPATH.
+    monkeypatch.syspath_prepend(os.environ["PYTHONPATH"].split(os.pathsep)[0])
     tensor = {
         "name": "images",
         "datatype": "FP32",
