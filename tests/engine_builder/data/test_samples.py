@@ -18,7 +18,7 @@ PIPELINE = Pipeline(Spec(preprocess=Preprocess(height=4, width=4, layout="NCHW")
 DATA = np.arange(5 * 48, dtype=np.float32).reshape(5, 3, 4, 4)
 
 
-def picture(path, grey, size=(20, 10), mode="RGB"):
+def save_image(path, grey, size=(20, 10), mode="RGB"):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.new("RGB", size, (grey,) * 3).convert(mode).save(path)
 
@@ -32,12 +32,12 @@ def stacked(path, inputs=(INPUT,)):
 
 
 def test_nested_folders_with_mixed_sizes_formats_and_litter(tmp_path, capsys):
-    picture(tmp_path / "a.JPG", 10)
-    picture(tmp_path / "día 1" / "b.png", 20, (7, 90), "L")
-    picture(tmp_path / "día 1" / "deep" / "c.bmp", 30)
-    picture(tmp_path / "día 1" / "deep" / "copy of c.bmp", 30)
-    picture(tmp_path / "masks" / "a.png", 1, mode="L")
-    picture(tmp_path / ".thumbnails" / "d.png", 99)
+    save_image(tmp_path / "a.JPG", 10)
+    save_image(tmp_path / "día 1" / "b.png", 20, (7, 90), "L")
+    save_image(tmp_path / "día 1" / "deep" / "c.bmp", 30)
+    save_image(tmp_path / "día 1" / "deep" / "copy of c.bmp", 30)
+    save_image(tmp_path / "masks" / "a.png", 1, mode="L")
+    save_image(tmp_path / ".thumbnails" / "d.png", 99)
     (tmp_path / "día 1" / "loop").symlink_to(tmp_path)
     (tmp_path / "labels.json").write_text("{}")
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "a.JPG").read_bytes()[:200])
@@ -49,9 +49,9 @@ def test_nested_folders_with_mixed_sizes_formats_and_litter(tmp_path, capsys):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_list_file_as_people_save_it(encoding, tmp_path):
-    picture(tmp_path / "my pictures" / "é.png", 10)
-    picture(tmp_path / "b.png", 20)
-    text = f'# two\r\n my pictures\\é.png \r\n\r\n"{tmp_path / "b.png"}"\r\ngone.png'
+    save_image(tmp_path / "my images" / "é.png", 10)
+    save_image(tmp_path / "b.png", 20)
+    text = f'# two\r\n my images\\é.png \r\n\r\n"{tmp_path / "b.png"}"\r\ngone.png'
     (tmp_path / "list.txt").write_bytes(text.encode(encoding))
     samples = open_samples(tmp_path / "list.txt", [INPUT], PIPELINE)
     assert (greys(samples), len(samples.skipped)) == ([10, 20], 1)
@@ -104,7 +104,7 @@ def test_several_inputs_keep_their_own_values_in_any_order_of_reading(save, tmp_
         np.testing.assert_array_equal(np.concatenate([feeds[name] for feeds in samples]), values[order])
 
 
-def test_uint8_pictures_in_an_array_go_through_the_spec(tmp_path):
+def test_uint8_images_in_an_array_go_through_the_spec(tmp_path):
     np.save(
         tmp_path / "d.npy", np.array([10, 20], np.uint8).reshape(2, 1, 1, 1) * np.ones((9, 7, 3), np.uint8)
     )
@@ -146,7 +146,7 @@ def test_a_damaged_array_file_gives_an_input_error_or_samples(save, tmp_path):
 
 
 def test_the_key_follows_content_and_pre_processing_but_not_names(tmp_path):
-    picture(tmp_path / "a.png", 10)
+    save_image(tmp_path / "a.png", 10)
     first = open_samples(tmp_path, [INPUT], PIPELINE).key
     (tmp_path / "a.png").rename(tmp_path / "b.png")
     assert open_samples(tmp_path, [INPUT], PIPELINE).key == first
@@ -154,5 +154,5 @@ def test_the_key_follows_content_and_pre_processing_but_not_names(tmp_path):
         Spec(preprocess=PIPELINE.spec.preprocess.model_copy(update={"channel_order": "BGR"})), INPUT, []
     )
     assert open_samples(tmp_path, [INPUT], other).key != first
-    picture(tmp_path / "b.png", 11)
+    save_image(tmp_path / "b.png", 11)
     assert open_samples(tmp_path, [INPUT], PIPELINE).key != first

@@ -45,7 +45,7 @@ def missed(accuracy):
     return {measure.name for measure in accuracy.measures if not measure.passed}
 
 
-def test_both_samples_pass_on_pictures_that_calibration_did_not_use(detector_bundle, segmenter_bundle):
+def test_both_samples_pass_on_images_that_calibration_did_not_use(detector_bundle, segmenter_bundle):
     for bundle in (detector_bundle, segmenter_bundle):
         manifest = Bundle.open(bundle).manifest
         assert (manifest.accuracy.verdict, manifest.accuracy.samples, manifest.calibration.samples) == (
@@ -91,7 +91,7 @@ def test_a_relu_fused_ahead_of_the_residual_add_fails(shared):
     assert gate.compare(samples.in_full(), Runner(source), Runner(broken)).verdict == "fail"
 
 
-def test_too_few_pictures_or_a_blind_source_is_never_a_pass(detector_bundle, segmenter_bundle, scene_folder):
+def test_too_few_images_or_a_blind_source_is_never_a_pass(detector_bundle, segmenter_bundle, scene_folder):
     assert judged(segmenter_bundle, scene_folder, count=4).verdict == "unverified"
     for bundle in (detector_bundle, segmenter_bundle):
         spec = Bundle.open(bundle).manifest.spec

@@ -65,17 +65,17 @@ def manifest_naming(names, bundle):
 
 
 @pytest.mark.parametrize("fixture", ["detector_bundle", "segmenter_bundle"])
-def test_a_report_stands_alone_with_charts_and_pictures(fixture, request):
+def test_a_report_stands_alone_with_charts_and_images(fixture, request):
     bundle = request.getfixturevalue(fixture)
     page = page_of(bundle)
     assert f"Pass {Bundle.open(bundle).manifest.accuracy.reason}" in page.text
     assert page.tags.count("svg") > 2
     assert not {"script", "link"} & set(page.tags)
-    pictures = [base64.b64decode(link.removeprefix("data:image/jpeg;base64,")) for link in page.links]
-    assert [decode_image(data).shape for data in pictures] == [(360, 480, 3)] * 8
+    images = [base64.b64decode(link.removeprefix("data:image/jpeg;base64,")) for link in page.links]
+    assert [decode_image(data).shape for data in images] == [(360, 480, 3)] * 8
 
 
-def test_a_failure_is_reported_in_both_forms_and_no_probe_keeps_pictures_out(scene_folder, tmp_path):
+def test_a_failure_is_reported_in_both_forms_and_no_probe_keeps_images_out(scene_folder, tmp_path):
     flags = ["--config", SAMPLES / "detector.toml", "--calib", scene_folder, "--effort", "fast", "--no-probe"]
     flags += ["--engine", "none", "--threshold", "box_iou=1", "--markdown", tmp_path / "ci.md"]
     quantrt("build", SAMPLES / "detector.onnx", "--out", tmp_path / "b", *flags, status=1)

@@ -79,7 +79,7 @@ def test_a_named_preset_wins_over_the_spec_beside_the_model_and_that_over_metada
         ((1, 300, 6), "cannot tell them apart: rt-detr-ultralytics, .*yolo-end2end"),
     ],
 )
-def test_pictures_with_no_spec_get_the_presets_that_fit(build, shape, message, scene_folder, tmp_path):
+def test_images_with_no_spec_get_the_presets_that_fit(build, shape, message, scene_folder, tmp_path):
     with pytest.raises(InputError, match=message.replace("apart: ", "apart: .*")):
         build([shape], calib=scene_folder)
     assert not (tmp_path / "b").exists()

@@ -11,13 +11,13 @@ from quantrt.demo.scenes import SHAPES, make_scene
 CATEGORY_IDS = (7, 3, 5)
 
 
-def write_dataset(root, pictures=10):
+def write_dataset(root, images=10):
     rng = np.random.default_rng(5)
     categories = [{"id": own, "name": name.title()} for own, name in zip(CATEGORY_IDS, SHAPES, strict=True)]
     coco = {"images": [], "annotations": [], "categories": categories}
     for folder in ("images", "labels", "masks"):
         (root / folder).mkdir(parents=True)
-    for index in range(pictures):
+    for index in range(images):
         scene, name, lines = make_scene(rng, (180, 240)), f"場面 {index}", []
         Image.fromarray(scene.rgb).save(root / "images" / f"{name}.jpg", quality=95)
         Image.fromarray(scene.label_map).save(root / "masks" / f"{name}.png")

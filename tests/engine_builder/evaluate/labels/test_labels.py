@@ -35,7 +35,7 @@ def save_as_people_do(path, lines, rng):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_boxes_survive_any_way_of_saving_them(seed, tmp_path):
-    rng, (picture,) = np.random.default_rng(seed), touch(tmp_path, "ü 画.jpg")
+    rng, (image_path,) = np.random.default_rng(seed), touch(tmp_path, "ü 画.jpg")
     corners, sizes = rng.uniform(0, 0.5, (2, rng.integers(0, 6), 2))
     classes = rng.integers(0, 3, len(sizes)).tolist()
     gap, style = rng.choice([" ", "\t", "  ", "\u00a0", "\u3000"]), rng.choice([".8f", ".8e", "+.8f"])
@@ -43,18 +43,18 @@ def test_boxes_survive_any_way_of_saving_them(seed, tmp_path):
         gap.join([str(2 - own), *(format(value, style) for value in row)])
         for own, row in zip(classes, np.hstack([corners + sizes / 2, sizes]), strict=True)
     ]
-    save_as_people_do(picture.with_suffix(".txt"), lines, rng)
+    save_as_people_do(image_path.with_suffix(".txt"), lines, rng)
     save_as_people_do(tmp_path / "classes.txt", LABELS[::-1], rng)
     coco = coco_of(
-        (np.hstack([corners, sizes]) * [20, 10, 20, 10]).tolist(), classes, f"C:\\x\\{picture.name}"
+        (np.hstack([corners, sizes]) * [20, 10, 20, 10]).tolist(), classes, f"C:\\x\\{image_path.name}"
     )
     save_as_people_do(tmp_path / "x.json", json.dumps(coco, indent=1, ensure_ascii=False).split("\n"), rng)
 
     for truth in (
-        read_yolo(None, [picture], LABELS, []),
-        read_coco(tmp_path / "x.json", [picture], LABELS, []),
+        read_yolo(None, [image_path], LABELS, []),
+        read_coco(tmp_path / "x.json", [image_path], LABELS, []),
     ):
-        objects = truth.pictures[picture]((10, 20))
+        objects = truth.pictures[image_path]((10, 20))
         assert objects.class_ids.tolist() == classes
         wanted = np.hstack([corners, corners + sizes]) * [20, 10, 20, 10]
         np.testing.assert_allclose(objects.boxes_xyxy, wanted, atol=1e-5)
@@ -62,17 +62,17 @@ def test_boxes_survive_any_way_of_saving_them(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_damaged_labels_are_read_or_refused_by_name(seed, tmp_path):
-    rng, (picture,), path = np.random.default_rng(seed), touch(tmp_path, "a.jpg"), tmp_path / "a.txt"
+    rng, (image_path,), path = np.random.default_rng(seed), touch(tmp_path, "a.jpg"), tmp_path / "a.txt"
     for text, read in (
-        (json.dumps(coco_of([[1, 2, 3, 4]], [0])), lambda: read_coco(path, [picture], LABELS, [])),
-        ("1 0.5 0.5 0.2 0.2\n0 .1 .1 .2 .1 .2 .3", lambda: read_yolo(None, [picture], LABELS, [])),
+        (json.dumps(coco_of([[1, 2, 3, 4]], [0])), lambda: read_coco(path, [image_path], LABELS, [])),
+        ("1 0.5 0.5 0.2 0.2\n0 .1 .1 .2 .1 .2 .3", lambda: read_yolo(None, [image_path], LABELS, [])),
     ):
         for _ in range(100):
             data = bytearray(text.encode())
             data[rng.integers(len(data))] = rng.choice(list(b'09-e,"[ \n\0\xff'))
             path.write_bytes(data)
             try:
-                assert np.isfinite(read().pictures[picture]((10, 20)).boxes_xyxy).all()
+                assert np.isfinite(read().pictures[image_path]((10, 20)).boxes_xyxy).all()
             except InputError as error:
                 assert "a.txt" in str(error)
 
@@ -94,10 +94,10 @@ def test_a_bad_line_is_named(line, cause, tmp_path):
 
 
 def test_an_outline_counts_as_its_box_and_yaml_names_the_classes(tmp_path):
-    picture, file = touch(tmp_path, "images/val/a.jpg", "labels/val/a.txt")
+    image_path, file = touch(tmp_path, "images/val/a.jpg", "labels/val/a.txt")
     file.write_text("0 0.1 0.2 0.5 0.1 0.3 0.6")
     (tmp_path / "data.yaml").write_text("names:\n  0: Traffic_Light\n")
-    objects = read_yolo(None, [picture], LABELS, []).pictures[picture]((10, 20))
+    objects = read_yolo(None, [image_path], LABELS, []).pictures[image_path]((10, 20))
     assert (objects.boxes_xyxy.tolist(), objects.class_ids.tolist()) == ([[2, 1, 10, 6]], [2])
 
 
@@ -124,10 +124,10 @@ def test_foreign_classes_are_refused(tmp_path):
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
 @pytest.mark.parametrize("as_stored", [True, False])
 def test_labels_follow_an_exif_rotation_when_their_size_shows_it(orientation, as_stored, tmp_path):
-    picture, stored, exif = tmp_path / "a.png", np.zeros((10, 20), np.uint8), Image.Exif()
+    image_path, stored, exif = tmp_path / "a.png", np.zeros((10, 20), np.uint8), Image.Exif()
     stored[1:4, 2:9], exif[0x0112] = 1, orientation
-    Image.fromarray(stored).save(picture, exif=exif)
-    shown = read_image(picture)[..., 0]
+    Image.fromarray(stored).save(image_path, exif=exif)
+    shown = read_image(image_path)[..., 0]
     labelled = Image.fromarray(stored if as_stored else shown)
     labelled.save(tmp_path / "a_mask.png")
     x1, y1, x2, y2 = labelled.getbbox()
@@ -135,18 +135,18 @@ def test_labels_follow_an_exif_rotation_when_their_size_shows_it(orientation, as
         json.dumps(coco_of([[x1, y1, x2 - x1, y2 - y1]], [0], "a.png", labelled.size))
     )
 
-    objects = read_coco(tmp_path / "x.json", [picture], LABELS, []).pictures[picture](shown.shape)
+    objects = read_coco(tmp_path / "x.json", [image_path], LABELS, []).pictures[image_path](shown.shape)
     assert objects.boxes_xyxy.tolist() == [list(Image.fromarray(shown).getbbox())]
     np.testing.assert_array_equal(
-        read_masks(None, [picture], LABELS, []).pictures[picture](shown.shape), shown
+        read_masks(None, [image_path], LABELS, []).pictures[image_path](shown.shape), shown
     )
 
 
 def test_labels_for_another_size_are_refused(tmp_path):
-    (picture,) = touch(tmp_path, "a.jpg")
+    (image_path,) = touch(tmp_path, "a.jpg")
     (tmp_path / "x.json").write_text(json.dumps(coco_of([], [], size_wh=(10, 20))))
     with pytest.raises(InputError, match=r"is 20x10, but its labels .* are for 10x20"):
-        read_coco(tmp_path / "x.json", [picture], LABELS, []).pictures[picture]((10, 20))
+        read_coco(tmp_path / "x.json", [image_path], LABELS, []).pictures[image_path]((10, 20))
 
 
 @pytest.mark.parametrize("mode", ["P", "L", "LA", "RGB", "RGBA", "I;16"])

@@ -16,8 +16,8 @@ INPUT = TensorSpec(name="x", dtype="float32", shape=(1, 3, 8, 8))
 
 def discover(data, decoder="yolox", labels=None):
     pipeline = Pipeline(Spec(labels=["cat"], decoder={"type": decoder}), INPUT, [])
-    pictures = image_paths(open_data(data, [INPUT], pipeline, labels, None, []))
-    return pictures, find_ground_truth(pipeline, data, pictures, labels, [])
+    images = image_paths(open_data(data, [INPUT], pipeline, labels, None, []))
+    return images, find_ground_truth(pipeline, data, images, labels, [])
 
 
 def write_coco(path, *names):
@@ -29,7 +29,7 @@ def write_coco(path, *names):
 
 
 @pytest.mark.parametrize(
-    ("data", "picture", "label", "given"),
+    ("data", "image_path", "label", "given"),
     [
         (".", "images/a.jpg", "labels/a.txt", None),
         ("images/val", "images/val/a.jpg", "labels/val/a.txt", None),
@@ -47,21 +47,21 @@ def write_coco(path, *names):
         (".", "a.jpg", "truth/a.png", "truth"),
     ],
 )
-def test_labels_are_found_and_masks_are_not_pictures(data, picture, label, given, tmp_path, monkeypatch):
+def test_labels_are_found_and_masks_are_not_images(data, image_path, label, given, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    touch(tmp_path, picture, f"{data}/out/a.result.jpg")
+    touch(tmp_path, image_path, f"{data}/out/a.result.jpg")
     touch(tmp_path, label, mode="P")
     if label.endswith(".json"):
         write_coco(tmp_path / label, "a.jpg")
-    pictures, truth = discover(Path(data), "semantic" if ".png" in label else "yolox", given and Path(given))
-    assert pictures == list(truth.pictures) == [Path(picture)]
+    images, truth = discover(Path(data), "semantic" if ".png" in label else "yolox", given and Path(given))
+    assert images == list(truth.pictures) == [Path(image_path)]
     assert truth.path.resolve() in (tmp_path / label, (tmp_path / label).parent)
 
 
 def test_equal_names_need_their_folders(tmp_path):
-    pictures = touch(tmp_path, "day/a.jpg", "night/a.jpg")
+    images = touch(tmp_path, "day/a.jpg", "night/a.jpg")
     write_coco(tmp_path / "x.json", "day/a.jpg", "night/a.jpg")
-    assert list(discover(tmp_path)[1].pictures) == pictures
+    assert list(discover(tmp_path)[1].pictures) == images
     write_coco(tmp_path / "x.json", "a.jpg")
     with pytest.raises(InputError, match="more than one image"):
         discover(tmp_path)
@@ -71,8 +71,8 @@ def test_equal_names_need_their_folders(tmp_path):
 
 def test_two_label_files_need_a_choice_and_a_wrong_choice_is_refused(tmp_path):
     touch(tmp_path, "images/a.jpg")
-    for name, picture in (("x", "a.jpg"), ("y", "a.jpg"), ("z", "b.jpg")):
-        write_coco(tmp_path / f"{name}.json", picture)
+    for name, image_path in (("x", "a.jpg"), ("y", "a.jpg"), ("z", "b.jpg")):
+        write_coco(tmp_path / f"{name}.json", image_path)
     with pytest.raises(InputError, match="Choose with --labels"):
         discover(tmp_path)
     with pytest.raises(InputError, match="lists none of the images"):

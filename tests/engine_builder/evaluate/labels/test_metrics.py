@@ -37,7 +37,7 @@ def test_known_average_precisions(boxes, mean, at_half):
     assert (result["mAP"][0], result["AP50"][0]) == pytest.approx((mean, at_half))
 
 
-def random_picture(rng):
+def random_case(rng):
     size = rng.integers(0, 6)
     corners = rng.uniform(0, 50, (size, 2))
     boxes, classes = np.hstack([corners, corners + rng.uniform(15, 30, (size, 2))]), rng.integers(0, 3, size)
@@ -46,17 +46,17 @@ def random_picture(rng):
     return Objects(boxes, classes, rng.random(size) < 0.2), guesses
 
 
-def map_by_pycocotools(pictures):
+def map_by_pycocotools(cases):
     def record(image, box, class_id, **more):
         return {"image_id": image, "category_id": class_id, "bbox": [*box[:2], *(box[2:] - box[:2])], **more}
 
     wanted, guesses = [], []
-    for image, (truth, result) in enumerate(pictures):
+    for image, (truth, result) in enumerate(cases):
         for box, class_id, crowd in zip(truth.boxes_xyxy, truth.class_ids, truth.crowd, strict=True):
             wanted.append(record(image, box, class_id, id=len(wanted) + 1, iscrowd=crowd, area=1))
         for box, class_id, score in zip(result.boxes_xyxy, result.class_ids, result.scores, strict=True):
             guesses.append(record(image, box, class_id, score=score))
-    coco, images = COCO(), [{"id": image} for image in range(len(pictures))]
+    coco, images = COCO(), [{"id": image} for image in range(len(cases))]
     coco.dataset = {"info": {}, "images": images, "annotations": wanted}
     coco.dataset["categories"] = [{"id": class_id} for class_id in range(3)]
     coco.createIndex()
@@ -68,13 +68,13 @@ def map_by_pycocotools(pictures):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_weighted_pictures_score_as_pycocotools_scores_their_copies(seed):
+def test_weighted_images_score_as_pycocotools_scores_their_copies(seed):
     rng = np.random.default_rng(seed)
-    pictures = [random_picture(rng) for _ in range(12)]
+    cases = [random_case(rng) for _ in range(12)]
     weights = np.vstack([np.ones(12, int), rng.integers(0, 3, (2, 12))])
-    result = AveragePrecision(*zip(*pictures, strict=True))(weights)
+    result = AveragePrecision(*zip(*cases, strict=True))(weights)
     for row, counts in enumerate(weights):
-        copies = [picture for picture, times in zip(pictures, counts, strict=True) for _ in range(times)]
+        copies = [case for case, times in zip(cases, counts, strict=True) for _ in range(times)]
         assert [result["mAP"][row], result["AP50"][row]] == pytest.approx(map_by_pycocotools(copies))
 
 
@@ -97,6 +97,6 @@ def test_intervals_have_the_width_that_theory_gives_and_are_paired():
     assert score.difference.interval == (-1, -1)
 
 
-def test_a_few_pictures_get_no_interval():
+def test_a_few_images_get_no_interval():
     (score,) = paired_scores(mean_of(np.ones(3)), mean_of(np.ones(3)), 3)
     assert (score.source.value, score.source.interval) == (100, None)
