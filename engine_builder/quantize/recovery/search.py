@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from engine_builder.checks.targets import Target
 from engine_builder.data.samples import Samples
 from engine_builder.ir.float_model import Edge, FloatModel
 from engine_builder.quantize.calibration.statistics import Statistics
@@ -63,6 +65,8 @@ class SearchSettings:
     keep_float: Mapping[str, str] = field(default_factory=dict)
     aim_db: float | None = None
     touch_trained: bool = False
+    # The TensorRT release whose fusion rules decide the placement.
+    target: Target = Target.PORTABLE
 
     def place(self, model: FloatModel, harmful: Sequence[str] = (), *, can_measure: bool = True) -> Placement:
         keep_float = {**dict.fromkeys(harmful, TOO_SENSITIVE), **self.keep_float}
@@ -72,6 +76,14 @@ class SearchSettings:
 
 
 Settings = SearchSettings  # The released name.
+
+
+class Alternative(NamedTuple):
+    """Another point on the curve of cost against accuracy. `portable_graph(model, plan)` builds it."""
+
+    label: str  # "faster" or "more-accurate"
+    model: FloatModel
+    plan: Plan
 
 
 @dataclass(frozen=True)
@@ -89,6 +101,8 @@ class Solution:
     harmful: Sequence[str] = ()
     # Sensitivity: node -> the distortion that its pairs cause alone.
     harms: Mapping[str, float] = field(default_factory=dict)
+    # At most two. The gate has not seen them.
+    alternatives: Sequence[Alternative] = ()
 
 
 def solve(
