@@ -115,7 +115,7 @@ def outline_classes(label_map: Array, labels: Sequence[str]) -> list[dict[str, A
 class MaskAgreement(Agreement):
     """Areas are shares of their image, so that large images do not outweigh small ones."""
 
-    _images: int = 0
+    _pictures: int = 0
     _source: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     _bundle: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     _both: dict[int, float] = field(default_factory=lambda: defaultdict(float))
@@ -123,7 +123,7 @@ class MaskAgreement(Agreement):
     def add(self, source: Segmentation, bundle: Segmentation) -> float:
         """Count one image, and return how badly the two differ on it."""
         same = source.label_map == bundle.label_map
-        self._images += 1
+        self._pictures += 1
         parts: list[tuple[dict[int, float], Array]] = [
             (self._source, source.label_map),
             (self._bundle, bundle.label_map),
@@ -136,7 +136,7 @@ class MaskAgreement(Agreement):
         return float(1 - same.mean())
 
     def too_little(self) -> str | None:
-        rest = 1 - max(self._source.values(), default=0) / max(self._images, 1)
+        rest = 1 - max(self._source.values(), default=0) / max(self._pictures, 1)
         return "the source model sees almost only one class in them" if rest < _MIN_FOREGROUND_SHARE else None
 
     def measures(self) -> dict[str, float]:
@@ -146,14 +146,14 @@ class MaskAgreement(Agreement):
         main = max(self._source, key=self._source.__getitem__)
         others = [class_id for class_id in {*self._source, *self._bundle} if class_id != main]
         return {
-            "pixel_agreement": sum(self._both.values()) / self._images,
+            "pixel_agreement": sum(self._both.values()) / self._pictures,
             "class_iou": float(np.average(list(ious.values()), weights=weights)),
             "foreground_iou": sum(self._both[each] for each in others) / sum(map(self._union, others)),
         }
 
     def by_class(self) -> dict[int, float]:
         present = sorted({*self._source, *self._bundle})
-        floor = min(_MIN_CLASS_SHARE * self._images, max(map(self._union, present)))
+        floor = min(_MIN_CLASS_SHARE * self._pictures, max(map(self._union, present)))
         return {each: self._both[each] / self._union(each) for each in present if self._union(each) >= floor}
 
     def _union(self, class_id: int) -> float:

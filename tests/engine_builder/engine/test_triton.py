@@ -109,7 +109,7 @@ def test_odd_names_scalars_and_dla_parse():
             "g (float[N,4] x) => (float[N,4] y) { y = Softmax<axis=0>(x) }",
             ["--max-batch", 2],
             InputError,
-            "alone",
+            "batching changes",
         ),
         (UNKNOWN_OPERATOR, [], InputError, "cannot load"),
         (WITH_NMS, ["--name", "../up"], InputError, "cannot name a model"),

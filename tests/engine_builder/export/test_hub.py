@@ -96,7 +96,7 @@ def test_logits_at_a_quarter_size_give_the_labels_of_transformers(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "own code are not run"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "remote code are not run"),
         ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel, not a classifier"),
     ],
 )

@@ -24,7 +24,7 @@ def test_the_verdict_is_plain_and_conversions_get_their_share(int8_ms, words):
     layers = {"layers_ms": {"conv": 3, "copy": 1}, "conversions_ms": {"copy": 1}}
     text = describe([timed("int8", int8_ms, **layers), timed("fp16", 2)])
 
-    assert words in text and "25% of the layers' time" in text
+    assert words in text and "25% of the layer time" in text
     assert ("--precision fp16" in text) == (int8_ms > 1)
 
 
