@@ -1,5 +1,6 @@
 """Errors that users see. Each message names the cause and the fix; the class gives the exit status."""
 
+import reprlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -33,5 +34,5 @@ def describe_invalid(error: "ValidationError") -> str:
     first = error.errors()[0]
     key = ".".join(map(str, first["loc"]))[:80]
     problem = first["msg"].removeprefix("Value error, ")
-    found = "" if isinstance(first["input"], dict) else f" (found {repr(first['input'])[:80]})"
+    found = "" if isinstance(first["input"], dict) else f" (found {reprlib.repr(first['input'])})"
     return f"'{key}' is wrong: {problem}{found}" if key else problem

@@ -46,7 +46,8 @@ def read_text(path: Path, what: str, limit_bytes: int = MAX_TEXT_BYTES) -> str:
         raise InputError(
             f"Line {line} of the {what} '{path}' is not UTF-8 text. Save it as UTF-8."
         ) from error
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")  # Ctrl-Z ends a DOS file.
+    # Concatenated files have byte-order marks inside, and Ctrl-Z ends a DOS file.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -12,7 +12,7 @@ def describe_engine(record: EngineRecord) -> str:
     if record.options.precision != Precision.FP32 and record.float_precision == Precision.FP32:
         lines.append(f"This version has no FP16 flag, so {_float_layers(record)} run in FP32, not FP16.")
     for title, names in (
-        ("In float, as this TensorRT has no INT8 kernel for them", record.float_retries),
+        ("In float because this TensorRT has no INT8 kernel for them", record.float_retries),
         ("In FP32, as FP16 cannot hold their values", record.fp32_nodes),
         ("On the CPU, as their sizes or order depend on the data", record.cpu_nodes),
         ("On the GPU, as DLA cannot run them", record.gpu_fallback),

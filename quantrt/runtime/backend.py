@@ -22,16 +22,10 @@ class Backend(Protocol):
     on_cpu: bool = False
     # The number of `run` calls that can usefully overlap.
     concurrency: int = 1
-
-    @property
-    def max_batch(self) -> int:
-        """The largest batch that `run` takes, where the model's batch size is dynamic."""
-        return 1
-
-    @property
-    def healthy(self) -> bool:
-        """False once the device has failed permanently, so that only a restart helps."""
-        return True
+    # The largest batch that `run` takes, where the model's batch size is dynamic.
+    max_batch: int = 1
+    # False once the device has failed permanently, so that only a restart helps.
+    healthy: bool = True
 
     @property
     def image_backend(self) -> "Backend":
@@ -54,7 +48,7 @@ class _MinimalBackend(Backend):
         self._inner, self.name, self.description = inner, inner.name, inner.description
 
     @property
-    def healthy(self) -> bool:
+    def healthy(self) -> bool:  # type: ignore[override]
         return bool(getattr(self._inner, "healthy", True))
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:

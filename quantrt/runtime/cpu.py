@@ -39,6 +39,7 @@ class CpuBackend(Backend):
     name = "onnxruntime"
     description = f"ONNX Runtime {onnxruntime.__version__} on the CPU"
     on_cpu = True
+    max_batch = 8
     concurrency = os.cpu_count() or 1
 
     def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
@@ -47,10 +48,6 @@ class CpuBackend(Backend):
             self._session = cpu_session(bundle.model_path, threads=threads)
         except Exception as error:  # ONNX Runtime's exceptions share no base class.
             raise MachineError(f"{self.description} cannot load '{bundle.model_path}': {error}") from error
-
-    @property
-    def max_batch(self) -> int:
-        return 8
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         check_feeds(self._manifest.inputs, feeds)

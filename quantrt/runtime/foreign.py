@@ -28,7 +28,7 @@ _LONGEST_PREFIX = 16 << 20
 
 class ForeignBackend(GpuBackend):
     @property
-    def max_batch(self) -> int:
+    def max_batch(self) -> int:  # type: ignore[override]
         """The profile's largest batch, if the first axis of every tensor is dynamic; otherwise 1."""
         free = all(spec.shape[:1] == (FREE,) for spec in (*self.inputs, *self.outputs))
         return min(shapes.max[0] for shapes in self.profile.values()) if free else 1

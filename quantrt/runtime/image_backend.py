@@ -33,7 +33,7 @@ class ImageBackend(Backend):
         self._opening, self._closed = threading.Lock(), False
 
     @property
-    def healthy(self) -> bool:
+    def healthy(self) -> bool:  # type: ignore[override]
         return self.images.healthy
 
     @property

@@ -43,7 +43,7 @@ def read_rows(path: Path, class_count: int) -> list[Row]:
     """Parse a label file. Polygons become their bounding boxes."""
     rows = []
     for number, line in enumerate(read_text(path, "labels").split("\n"), 1):
-        if words := unicodedata.normalize("NFKC", line).replace("\ufeff", "").partition("#")[0].split():
+        if words := unicodedata.normalize("NFKC", line).partition("#")[0].split():
             try:
                 rows.append(_row(words, class_count))
             except ValueError as error:

@@ -34,7 +34,7 @@ class GpuBackend(Backend):
         self.inputs, self.outputs, self.profile = plan.inputs, plan.outputs, plan.profile
 
     @property
-    def healthy(self) -> bool:
+    def healthy(self) -> bool:  # type: ignore[override]
         return self._contexts.healthy
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
@@ -94,7 +94,7 @@ class BundleBackend(GpuBackend):
         self.inputs, self.outputs = self.record.inputs, self.record.outputs
 
     @property
-    def max_batch(self) -> int:
+    def max_batch(self) -> int:  # type: ignore[override]
         return min(shapes.max[0] for shapes in self.profile.values()) if self.record.batches else 1
 
     def _completed(self, feeds: Mapping[str, Array], outputs: Tensors) -> Tensors:

@@ -102,11 +102,7 @@ def _parse_header(text: bytes) -> InferHeader:
             f"The request is not valid JSON ({error}). Binary data needs {HEADER_LENGTH}."
         ) from None
     except ValidationError as error:
-        try:
-            problem = describe_invalid(error)
-        except RecursionError:  # It quotes the wrong value.
-            problem = "it is nested too deeply"
-        raise InputError(f"The request is invalid: {problem}.") from None
+        raise InputError(f"The request is invalid: {describe_invalid(error)}.") from None
     tensors: list[_Input | RequestedOutput] = [*header.inputs, *(header.outputs or ())]
     if any(tensor.parameters.shared_memory_region for tensor in tensors):
         raise InputError("Shared memory is not supported. Send the tensors in the body.")
