@@ -13,6 +13,7 @@ from quantrt.tensors import Array
 from quantrt.vision.decoders import Decoder
 from quantrt.vision.decoders.anchored import RetinaNet, Ssd
 from quantrt.vision.decoders.base import MAX_CANDIDATES, BoxDecoder
+from quantrt.vision.decoders.cells import Cells
 from quantrt.vision.decoders.decoded import Boxes, Final, Rows
 from quantrt.vision.decoders.detr import Detr, RtDetr
 from quantrt.vision.decoders.grids import YoloV3, YoloV5Raw
@@ -56,7 +57,7 @@ class DetectionTask(Task):
     result_type: type[Detections] = Detections
     decoders: Sequence[type[Decoder]] = (
         *(YoloV3, YoloV5Raw, YoloV5, YoloV8, YoloX, TensorFlowSsd, Ssd, RetinaNet, Detr, RtDetr),
-        *(Boxes, Rows, Final),
+        *(Cells, Boxes, Rows, Final),
     )
 
     verb = "detect"
