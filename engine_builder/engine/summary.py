@@ -22,6 +22,8 @@ def describe_engine(record: EngineRecord) -> str:
         lines.append(
             f"On {found.measured_on}, its worst output is {found.sqnr_db:.0f} dB from ONNX Runtime's."
         )
+        if found.matched_boxes is not None:
+            lines.append(f"It finds {found.matched_boxes:.0%} of ONNX Runtime's confident boxes.")
     elif record.gpu:
         lines.append("Its outputs were not compared with ONNX Runtime's.")
     if record.flavour == "rtx":

@@ -137,15 +137,17 @@ int cuGetErrorString(int code, const char **s) {
 }
 int cuGetErrorName(int code, const char **s) { return cuGetErrorString(code, s); }
 
-/* One device that describes itself like a Jetson Orin, or with CUDA_DOUBLE_DISCRETE like a card. */
+/* One device that describes itself like an 8 GB Jetson Orin, or with CUDA_DOUBLE_DISCRETE like a card. */
+static size_t setting(const char *name, size_t usual) { return getenv(name) ? atol(getenv(name)) : usual; }
 int cuDeviceGetCount(int *n) { NEED_INIT; *n = 1; return OK; }
 int cuDeviceGet(int *d, int i) { NEED_INIT; *d = 0; return i ? BAD_DEVICE : OK; }
 int cuDeviceGetName(char *s, int n, int d) { NEED_INIT; snprintf(s, n, "Test double"); return OK; }
-int cuDeviceTotalMem_v2(size_t *n, int d) { NEED_INIT; *n = 8ull << 30; return OK; }
+int cuDeviceTotalMem_v2(size_t *n, int d) { NEED_INIT; *n = setting("CUDA_DOUBLE_MIB", 7620) << 20; return OK; }
 int cuDeviceComputeCapability(int *major, int *minor, int d) { NEED_INIT; *major = 8; *minor = 7; return OK; }
 int cuDeviceGetAttribute(int *v, int a, int d) {
-    NEED_INIT; /* 18 integrated, 19 can map host memory, 41 unified addressing, 75/76 capability */
+    NEED_INIT; /* 16 multiprocessors, 18 integrated, 19 can map host memory, 41 unified addressing, 75/76 capability */
     *v = a == 75 ? 8 : a == 76 ? 7 : a == 18 ? !getenv("CUDA_DOUBLE_DISCRETE") : a == 19 || a == 41;
+    if (a == 16) *v = setting("CUDA_DOUBLE_MULTIPROCESSORS", 8);
     return OK;
 }
 

@@ -27,6 +27,34 @@ def cuda_double():
     return ctypes.CDLL("libcuda.so.1")
 
 
+def _session(model):
+    """FAKE_TENSORRT_ROUNDS=1 rounds each Conv's result to FP16, as a correct FP16 engine does."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    if os.environ.get("FAKE_TENSORRT_ROUNDS"):
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        model = _rounded(model)
+    return onnxruntime.InferenceSession(model, options)
+
+
+def _rounded(data):
+    import onnx
+
+    model, nodes = onnx.load_from_string(data), []
+    for node in model.graph.node:
+        nodes.append(node)
+        if node.op_type == "Conv":
+            name, node.output[0] = node.output[0], f"{node.output[0]}/exact"
+            nodes.append(onnx.helper.make_node("Cast", [f"{name}/exact"], [f"{name}/rounded"], to=10))
+            nodes.append(onnx.helper.make_node("Cast", [f"{name}/rounded"], [name], to=1))
+    graph = model.graph
+    graph.CopyFrom(onnx.helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
+    return model.SerializeToString()
+
+
 class Runtime:
     def __init__(self, logger):
         self._logger = logger
@@ -88,8 +116,6 @@ class ICudaEngine:
         return self._new("IRuntimeConfig")
 
     def create_execution_context(self, runtime_config=None):
-        from quantrt.runtime.cpu import cpu_session
-
         if fails("create_execution_context", self._logger):
             return None
         dynamic = any(-1 in self._plan["shapes"][name] for name in self._plan["inputs"])
@@ -98,7 +124,7 @@ class ICudaEngine:
         if self._plan["dla_core"] not in (-1, self._dla_core):
             raise RuntimeError("The runtime's DLA core was not set")
         self._contexts.append(None)
-        session = cpu_session(base64.b64decode(self._plan["model"]), threads=1)
+        session = _session(base64.b64decode(self._plan["model"]))
         state = {
             "plan": self._plan,
             "logger": self._logger,
@@ -168,6 +194,8 @@ class IExecutionContext:
         try:
             feeds = {name: self._device_array(name, shape, addresses) for name, shape in shapes.items()}
             for name, array in self._run(feeds).items():
+                if fault == "kernel:shuffled" and array.shape[-1] == 4:  # Boxes part from their scores.
+                    array = np.roll(array, 1, axis=-2)
                 self._device_array(name, array.shape, addresses)[...] = (
                     0 if fault == "kernel:wrong" else array
                 )

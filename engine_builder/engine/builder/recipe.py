@@ -65,7 +65,7 @@ def make_engine(kit: Toolkit) -> Outcome:
         return outcome
     kit.report("Comparing its outputs with ONNX Runtime's")
     wanted = list(map(Runner(serving.graph), serving.probes))
-    comparison = compare_engine(kit, serving.probes, wanted, precision, measured_on)
+    comparison = compare_engine(kit, serving.probes, wanted, precision, measured_on, serving)
     return outcome.model_copy(update={"comparison": comparison})
 
 

@@ -26,11 +26,17 @@ TITLES: dict[Flavour, str] = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
 
 
 class Gpu(BaseModel, frozen=True):
+    """Orin Nano, NX and AGX share a name and a compute capability, and differ in the other two fields."""
+
     name: str
     compute_capability: str
+    # None in the records of release 0.1.
+    multiprocessors: int | None = None
+    memory_gib: int | None = None  # Rounded up: what a Jetson reserves for itself varies.
 
     def __str__(self) -> str:
-        return f"{self.name} (compute capability {self.compute_capability})"
+        size = f", {self.multiprocessors} multiprocessors, {self.memory_gib} GiB"
+        return f"{self.name} (compute capability {self.compute_capability}{size if self.memory_gib else ''})"
 
 
 class Builder(BaseModel, frozen=True):
@@ -60,6 +66,8 @@ class Comparison(BaseModel, frozen=True):
     sqnr_db: float
     equal_share: float
     measured_on: Literal["data", "noise"]
+    # For rows that a TopK orders: the share of ONNX Runtime's confident boxes that the engine finds too.
+    matched_boxes: float | None = None
 
 
 class Outcome(BaseModel, frozen=True):
@@ -155,8 +163,14 @@ def why_rebuilt(bundle: Bundle, builder: Builder, engine_dir: Path | None, optio
         if record.model_sha256 != bundle.manifest.model_sha256 or not same_use:
             continue
         pairs = [(str(record), str(builder)), (record.system, builder.system)]
-        pairs += [(str(record.gpu), str(builder.gpu))] if record.gpu and builder.gpu else []
         differences = [f"is for {old}, and this is {new}" for old, new in pairs if old != new]
+        if (old := record.gpu) and (new := builder.gpu) and old != new:
+            is_vague = old == Gpu(name=new.name, compute_capability=new.compute_capability)
+            differences.append(
+                f"is from an earlier quantrt, which did not record which model of {old.name} it is for"
+                if is_vague
+                else f"is for {old}, and this is {new}"
+            )
         if record.options.recipe != options.recipe:
             differences.append("was built by another release of quantrt")
         elif record.options != options:

@@ -7,12 +7,13 @@ import.
 import ctypes
 import importlib
 import json
+import math
 import sys
 
 DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 _STUB_LIBRARY, _NO_DEVICE = 34, 100
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 
 
 def _ask_driver() -> dict[str, object]:
@@ -21,6 +22,7 @@ def _ask_driver() -> dict[str, object]:
     except OSError as error:
         return {"gpu_fault": f"the NVIDIA driver cannot be loaded ({error})", "no_device": True}
     device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    multiprocessors, memory = ctypes.c_int(), ctypes.c_size_t()
     name = ctypes.create_string_buffer(256)
     status = (
         driver.cuInit(0)
@@ -28,6 +30,8 @@ def _ask_driver() -> dict[str, object]:
         or driver.cuDeviceGetName(name, len(name), device)
         or driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
         or driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(multiprocessors), _MULTIPROCESSORS, device)
+        or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
     )
     if status:
         text = ctypes.c_char_p()
@@ -39,7 +43,12 @@ def _ask_driver() -> dict[str, object]:
     version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
     return {
-        "gpu": {"name": name.value.decode(), "compute_capability": f"{major.value}.{minor.value}"},
+        "gpu": {
+            "name": name.value.decode(),
+            "compute_capability": f"{major.value}.{minor.value}",
+            "multiprocessors": multiprocessors.value,
+            "memory_gib": math.ceil(memory.value / 2**30),
+        },
         "cuda": f"{version.value // 1000}.{version.value % 1000 // 10}",
     }
 

@@ -93,3 +93,12 @@ def test_a_record_from_the_first_release_opens_and_gives_its_reason(bundle, tmp_
     (tmp_path / "k.json").write_text(json.dumps(ORIN.model_dump() | old | counts))
 
     assert "another release" in why_rebuilt(bundle, ORIN, tmp_path, EngineOptions.of(bundle.manifest))
+
+
+def test_an_engine_that_does_not_say_which_orin_it_is_for_is_rebuilt(bundle, tmp_path):
+    store(bundle.path / "engines", bundle, ORIN)
+    gpu = Gpu(name="Orin", compute_capability="8.7", multiprocessors=4, memory_gib=4)
+    nano = ORIN.model_copy(update={"gpu": gpu})
+
+    assert find_engine(bundle, nano, tmp_path) is None
+    assert "which model of Orin" in why_rebuilt(bundle, nano, tmp_path, EngineOptions.of(bundle.manifest))

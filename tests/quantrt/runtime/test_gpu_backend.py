@@ -128,3 +128,11 @@ def test_tensorrt_8_refuses_an_int64_that_it_would_wrap(machine, bundle):
 def test_a_model_that_tensorrt_cannot_run_is_an_error_and_not_the_cpu(machine, tmp_path):
     bundle = make_bundle(tmp_path / "b", UNKNOWN_OPERATOR, "fp32").path
     run_program(programs.load_fails, bundle, "(?s)op: Frobnicate.*--plugin", env=machine("10.3"))
+
+
+def test_an_engine_of_one_orin_is_not_loaded_on_another(machine, bundle):
+    run_program(programs.bad_requests, bundle, env=machine("10.3"))
+    agx = {"CUDA_DOUBLE_MULTIPROCESSORS": "16", "CUDA_DOUBLE_MIB": "62800"}
+    said = " ".join(run_program(programs.bad_requests, bundle, env=machine("10.3") | agx).stderr.split())
+
+    assert "8 multiprocessors, 8 GiB), and this is" in said and "16 multiprocessors, 62 GiB" in said

@@ -79,7 +79,10 @@ def test_a_gpu_without_tensorrt_and_with_too_new_a_binding_exits_3(tmp_path):
     done = quantrt("doctor", status=3, env=env)
 
     assert "and the driver for 11: install 'cuda-bindings<12'" in done.stdout
-    assert "Test double (compute capability 8.7)" in done.stdout and "pip install" in done.stdout
+    assert (
+        "Test double (compute capability 8.7, 8 multiprocessors, 8 GiB)" in done.stdout
+        and "pip install" in done.stdout
+    )
 
 
 def test_the_self_test_builds_runs_and_compares_both_samples(tmp_path):
