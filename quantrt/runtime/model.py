@@ -1,8 +1,8 @@
 """A loaded bundle, and the stages that an image passes through."""
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,10 @@ from quantrt.runtime.select import open_backend, wants_gpu
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import FREE, Array, Tensors
 from quantrt.vision.decoders import Decoder
-from quantrt.vision.images import MAX_PIXELS, ImageSource, Size, as_rgb, decode_scaled
-from quantrt.vision.preprocess import Framing, frame
+from quantrt.vision.images import MAX_PIXELS, ImageSource, LoadedImage, Size
+from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Result
+from quantrt.vision.tasks import task_of
 
 
 class Stopwatch:
@@ -36,7 +37,6 @@ class Stopwatch:
         self._last = now
 
 
-@dataclass(frozen=True, eq=False)
 class Prediction:
     """The result of `Model.predict` for one image.
 
@@ -47,18 +47,36 @@ class Prediction:
         model: The model's name.
         backend: "tensorrt" or "onnxruntime".
         timing_ms: The time of each stage.
+        warning: Why the result cannot be right, if it has a score outside 0 to 1.
     """
 
-    result: Result
-    image_rgb: Array
-    labels: Sequence[str]
-    model: str
-    backend: str
-    timing_ms: dict[str, float]
+    def __init__(
+        self,
+        result: Result,
+        image_rgb: Array | LoadedImage,
+        labels: Sequence[str],
+        model: str,
+        backend: str,
+        timing_ms: dict[str, float],
+        warning: str | None = None,
+    ) -> None:
+        self.result, self.labels, self.model, self.backend = result, labels, model, backend
+        self.timing_ms, self.warning = timing_ms, warning
+        self._image = (
+            image_rgb if isinstance(image_rgb, LoadedImage) else LoadedImage(image_rgb, image_rgb.shape[:2])
+        )
+
+    @property
+    def image_rgb(self) -> Array:
+        """The image at its own size. A large JPEG is decoded in full only when this is first read."""
+        return self._image.rgb
+
+    def __repr__(self) -> str:
+        return f"Prediction(result={self.result!r}, model={self.model!r}, backend={self.backend!r})"
 
     def to_dict(self) -> dict[str, Any]:
         """Return the JSON that the server and `quantrt predict --json` give."""
-        common = reply_fields(self.image_rgb.shape[:2], self.model, self.backend, self.timing_ms)
+        common = reply_fields(self._image.size_hw, self.model, self.backend, self.timing_ms, self.warning)
         return self.result.to_dict(self.labels) | common
 
     def draw(self) -> Array:
@@ -66,10 +84,13 @@ class Prediction:
         return self.result.draw(self.image_rgb, self.labels)
 
 
-def reply_fields(size_hw: Size, model: str, backend: str, timing_ms: Mapping[str, float]) -> dict[str, Any]:
+def reply_fields(
+    size_hw: Size, model: str, backend: str, timing_ms: Mapping[str, float], warning: str | None = None
+) -> dict[str, Any]:
     """Return the JSON fields that the replies of all tasks share."""
     image = {"width": size_hw[1], "height": size_hw[0]}
-    return {"image": image, "model": model, "backend": backend, "timing_ms": dict(timing_ms)}
+    fields = {"image": image, "model": model, "backend": backend, "timing_ms": dict(timing_ms)}
+    return fields | {"warning": warning} if warning else fields
 
 
 class ImageRequest:
@@ -78,33 +99,46 @@ class ImageRequest:
     `Model.predict` calls the three in a row. The server calls them on different threads, to batch `infer`.
     """
 
-    rgb: Array
+    image: LoadedImage
     framing: Framing
+    warning: str | None = None  # Set by `finish` if the result cannot be right.
 
     def __init__(self, model: "Model", decoder: Decoder, watch: Stopwatch) -> None:
         self.model, self.decoder, self.watch = model, decoder, watch
 
-    def prepare(self, image: ImageSource, *, max_pixels: int = MAX_PIXELS, scaled: bool = False) -> Tensors:
-        """Decode and pre-process `image`. With `scaled`, a large JPEG is decoded at reduced size."""
-        if isinstance(image, bytes):
-            self.rgb, size_hw = decode_scaled(image, max_pixels, self._needed_hw if scaled else None)
-        else:
-            self.rgb = as_rgb(image)
-            size_hw = self.rgb.shape[:2]
+    @property
+    def rgb(self) -> Array:
+        """The image at its own size. Deleting it frees the decoded pixels."""
+        return self.image.rgb
+
+    @rgb.deleter
+    def rgb(self) -> None:
+        del self.image
+
+    def prepare(self, image: ImageSource, *, max_pixels: int = MAX_PIXELS, scaled: bool = True) -> Tensors:
+        """Decode and pre-process `image`. `scaled=False` overrides the spec's `scaled_decode`."""
+        self.image = self.model.pipeline.load(image, max_pixels=max_pixels, scaled=scaled)
         self.watch.lap("decode")
-        feeds, framing = self.model.prepare(self.rgb)
-        self.framing = framing if size_hw == self.rgb.shape[:2] else framing.for_size(size_hw)
+        feeds, framing = self.model.prepare(self.image.pixels)
+        self.framing = framing.for_size(self.image.size_hw) if self.image.jpeg else framing
         self.watch.lap("preprocess")
         return feeds
 
     def finish(self, outputs: Tensors) -> Result:
         """Decode the model's outputs to a result in the image's own pixels."""
         result = self.model.finish(outputs, self.framing, self.decoder)
+        self.warning = _impossible(result, self.decoder)
         self.watch.lap("postprocess")
         return result
 
-    def _needed_hw(self, size_hw: Size) -> Size:
-        return frame(size_hw, self.model.pipeline.spec.preprocess).content_hw
+
+def _impossible(result: Result, decoder: Decoder) -> str | None:
+    if (score := task_of(decoder).impossible_score(result)) is None:
+        return None
+    return (
+        f"A score of {score:.4g} is outside 0 to 1, so the bundle's spec does not fit its model. "
+        "Rebuild it with --calib and no spec, or correct the spec."
+    )
 
 
 class Model:
@@ -124,7 +158,7 @@ class Model:
         self.name = name or bundle.name
         manifest, backend = bundle.manifest, with_defaults(backend)
         self.image_backend = self.picture_backend = backend.image_backend  # The second is the released name.
-        self._pipeline = None
+        self._pipeline, self._warned = None, False
         if manifest.spec:
             stored = Pipeline(manifest.spec, manifest.inputs[0], manifest.outputs)
             self._pipeline = backend.image_pipeline(stored)
@@ -204,7 +238,10 @@ class Model:
         (outputs,) = self.infer([request.prepare(image)])
         request.watch.lap("inference")
         result, labels = request.finish(outputs), self.pipeline.spec.labels
-        return Prediction(result, request.rgb, labels, self.name, self.backend.name, request.watch.timing_ms)
+        timing_ms = request.watch.timing_ms
+        return Prediction(
+            result, request.image, labels, self.name, self.backend.name, timing_ms, request.warning
+        )
 
     def prepare(self, rgb: Array) -> tuple[Tensors, Framing]:
         """Pre-process one image. Return the input tensors, and where the image lies in them.
@@ -241,7 +278,12 @@ class Model:
             framing: What `prepare` returned for that image.
             decoder: A decoder to use in place of the spec's.
         """
-        return self.pipeline.decode(outputs, framing, decoder)
+        decoder = decoder or self.pipeline.decoder()
+        result = self.pipeline.decode(outputs, framing, decoder)
+        if not self._warned and (warning := _impossible(result, decoder)):
+            self._warned = True
+            logging.getLogger("quantrt").warning("%r: %s", self.name, warning)
+        return result
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         """Run on raw tensors, with no pre- or post-processing, and return the outputs by name.

@@ -10,8 +10,12 @@ from quantrt.errors import InputError, describe_invalid
 from quantrt.spec import Spec
 from quantrt.tensors import Array, Tensors, TensorSpec
 from quantrt.vision.decoders import Decoder
-from quantrt.vision.preprocess import Framing, preprocess
+from quantrt.vision.images import MAX_PIXELS, ImageSource, LoadedImage, Size, load_image
+from quantrt.vision.preprocess import Framing, frame, preprocess
 from quantrt.vision.results import Result
+
+# Smaller images decode quickly anyway, and so keep the pixels that their training framework sees.
+_MIN_SCALED_PIXELS = 500_000
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,16 @@ class Pipeline:
     spec: Spec
     image_input: TensorSpec
     outputs: Sequence[TensorSpec]
+
+    def load(self, source: ImageSource, *, max_pixels: int = MAX_PIXELS, scaled: bool = True) -> LoadedImage:
+        """Decode an image as the spec says. `scaled=False` overrides the spec's `scaled_decode`."""
+        return load_image(source, max_pixels, self._needed_hw if scaled else None)
+
+    def _needed_hw(self, size_hw: Size) -> Size:
+        if size_hw[0] * size_hw[1] < _MIN_SCALED_PIXELS:
+            return size_hw
+        factor_x, factor_y = frame(size_hw, self.spec.preprocess).factor_xy
+        return max(1, round(size_hw[0] * factor_y)), max(1, round(size_hw[1] * factor_x))
 
     def prepare(self, rgb: Array, *, fill_batch: bool = True) -> tuple[Tensors, Framing]:
         """Preprocess an RGB image. Return the model's feeds, and the image's framing in the input."""

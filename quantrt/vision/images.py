@@ -1,10 +1,13 @@
 """Decode image files to RGB arrays, applying EXIF orientation and flattening transparency."""
 
 import io
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -78,9 +81,43 @@ def decode_scaled(
         return rgb, (rgb.shape[0], rgb.shape[1])
 
 
+@dataclass(frozen=True, eq=False)
+class LoadedImage:
+    """An image's `pixels` for the model, which may be at a reduced scale, and the image's own size."""
+
+    pixels: Array
+    size_hw: Size
+    jpeg: bytes | None = None  # The file, if it was decoded at a reduced scale.
+
+    @cached_property
+    def rgb(self) -> Array:
+        """The image at its own size."""
+        return self.pixels if self.jpeg is None else decode_scaled(self.jpeg, math.prod(self.size_hw))[0]
+
+
+def load_image(
+    source: ImageSource, max_pixels: int = MAX_PIXELS, needed_hw: Callable[[Size], Size] | None = None
+) -> LoadedImage:
+    """Load any kind of image. A JPEG file, as a path or as bytes, is decoded as `decode_scaled` does."""
+    if isinstance(source, str | os.PathLike):
+        with _naming(Path(source)):
+            return load_image(read_bytes(Path(source), "image", MAX_FILE_BYTES), max_pixels, needed_hw)
+    if isinstance(source, bytes | bytearray | memoryview):
+        data = bytes(source)
+        pixels, size_hw = decode_scaled(data, max_pixels, needed_hw)
+        return LoadedImage(pixels, size_hw, None if pixels.shape[:2] == size_hw else data)
+    rgb = as_rgb(source)
+    return LoadedImage(rgb, rgb.shape[:2])
+
+
 def read_image(path: Path) -> Array:
+    return load_image(path).rgb
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
     try:
-        return decode_image(read_bytes(path, "image", MAX_FILE_BYTES))
+        yield
     except ImageError as error:
         raise ImageError(f"Cannot read '{path}'. {error}") from error
     except InputError as error:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal, Protocol
 
+import numpy as np
 from pydantic import BaseModel
 
 from quantrt.tensors import Array
@@ -14,6 +15,10 @@ from quantrt.vision.results import Result
 
 # Takes rows of image weights, and returns each score's value for each row. Weights allow bootstrapping.
 Metric = Callable[[Array], dict[str, Array]]
+
+
+# Quantized outputs can overshoot 0 and 1 by a step.
+_SCORE_SLACK = 0.05
 
 
 class Agreement(Protocol):
@@ -84,6 +89,14 @@ class Task:
     def list_reply(self, reply: Mapping[str, Any]) -> tuple[str, list[tuple[str, str]]]:
         """Return a heading, and a (label, details) row for each item of a JSON reply."""
         return "a result", []
+
+    def impossible_score(self, result: Result) -> float | None:
+        """Return a score of `result` that lies outside 0 to 1, if it has one."""
+        scores = getattr(result, "scores", None)
+        if not isinstance(scores, np.ndarray) or not scores.size:
+            return None
+        worst = float(scores.flat[np.abs(scores - 0.5).argmax()])
+        return None if -_SCORE_SLACK <= worst <= 1 + _SCORE_SLACK else worst
 
     def agreement(self, decoder: Decoder) -> Agreement | None:
         """Return a new accumulator of the gate's measures."""
