@@ -14,7 +14,9 @@ from quantrt.errors import InputError
 if TYPE_CHECKING:
     from engine_builder.export import Exported
 
-_SOURCES = "torchvision:NAME, hf:OWNER/NAME, a Transformers folder, MODULE:CALLABLE, TorchScript or .pt2."
+_SOURCES = (
+    "torchvision:NAME, timm:NAME, hf:OWNER/NAME, a Transformers folder, MODULE:CALLABLE, TorchScript or .pt2."
+)
 
 
 def export(

@@ -32,11 +32,21 @@ def detector_subject(model: Any, request: ExportOptions, *, is_ssd: bool) -> Loa
     side = -(-transform.min_size[-1] // transform.size_divisible) * transform.size_divisible
     usual_hw = tuple(transform.fixed_size[::-1]) if transform.fixed_size else (side, side)
     pixels = example_image(request.picture_hw(usual_hw))
-    preprocess = {
+    preprocess: Table = {
         "resize": "stretch" if transform.fixed_size else "letterbox_top_left",
         "mean": [255.0 * value for value in transform.image_mean],
         "std": [max(255.0 * value, 1.0) for value in transform.image_std],  # 255 * (1 / 255) may round down.
     }
+    notes = []
+    if not transform.fixed_size:
+        # torchvision pads with zeros after normalizing, which is the mean colour.
+        preprocess["pad_value"] = [round(255 * value) for value in transform.image_mean]
+        if not request.size_hw:
+            notes.append(
+                f"torchvision scales an image's short side to {transform.min_size[-1]}, and the long side to "
+                f"at most {transform.max_size}. The file has one size, so images are fitted into "
+                f"{side}x{side}. Give --size in the shape of your images."
+            )
     decoder = {
         "type": "ssd" if is_ssd else "retinanet",
         # torchvision's own thresholds are for scoring mAP, and give hundreds of boxes.
@@ -47,7 +57,8 @@ def detector_subject(model: Any, request: ExportOptions, *, is_ssd: bool) -> Loa
         "box_scales": list(model.box_coder.weights),
         "anchors": _anchor_grids(model, heads, pixels),
     }
-    return LoadedModel(module=heads, example=(pixels,), spec={"preprocess": preprocess, "decoder": decoder})
+    spec = {"preprocess": preprocess, "decoder": decoder}
+    return LoadedModel(module=heads, example=(pixels,), spec=spec, notes=notes)
 
 
 def _anchor_grids(model: Any, heads: Heads, pixels: Any) -> list[Table]:

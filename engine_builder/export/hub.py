@@ -1,13 +1,15 @@
 """Load Transformers vision models from the Hugging Face Hub or a folder. Remote code is never run."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 
+from engine_builder.export.preprocessing import read_processor
 from engine_builder.export.request import ExportOptions, LoadedModel, explained, require
-from engine_builder.export.wrappers import Fields, example_image
+from engine_builder.export.timm_models import read_timm_transform
+from engine_builder.export.wrappers import Fields
 from quantrt.errors import InputError
 from quantrt.spec.file import Table
 
@@ -18,9 +20,10 @@ _TASKS = {
     "ForImageClassification": ("AutoModelForImageClassification", ("logits",)),
 }
 _SOFTMAX_DETECTORS = ("detr", "table-transformer", "yolos")
-_SIGMOID_DETECTORS = ("rt_detr", "rt_detr_v2", "d_fine", "conditional_detr", "deformable_detr", "dab-detr")
-# For models that take any size. DETR trains on short sides of 480 to 800; this is the cheapest of them.
-_FREE_SIZE_HW = (480, 640)
+_SIGMOID_DETECTORS = (
+    *("rt_detr", "rt_detr_v2", "d_fine", "deimv2", "rf_detr", "lw_detr"),
+    *("conditional_detr", "deformable_detr", "dab-detr"),
+)
 
 
 def hub_subject(name: str, request: ExportOptions) -> LoadedModel:
@@ -35,9 +38,12 @@ def hub_subject(name: str, request: ExportOptions) -> LoadedModel:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         loader, outputs, decoder = _task_of(name, config)
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        if config.model_type == "timm_wrapper" and config.model_args:
+            config.model_args.pop("num_classes", None)  # timm saves it here too; Transformers passes both.
         # Eager attention is plain MatMuls, which can be quantized.
         model, report = getattr(transformers, loader).from_pretrained(
             name,
+            config=config,
             trust_remote_code=False,
             weights_only=True,
             attn_implementation="eager",
@@ -48,18 +54,24 @@ def hub_subject(name: str, request: ExportOptions) -> LoadedModel:
             f"'{name}' lacks {len(missing)} of the model's weights, such as '{missing[0]}'. "
             "They would be random. Choose a checkpoint that was trained for this task."
         )
-    size_hw = request.picture_hw(_size_hw(processor))
+    if config.model_type == "timm_wrapper":
+        steps = read_timm_transform(processor.data_config)
+    else:
+        steps = read_processor(processor, _channels(config), may_crop=decoder["type"] == "classify")
     labels = [" ".join(str(label).split()) or str(i) for i, label in sorted(config.id2label.items())]
-    return LoadedModel(
-        module=Fields(model.to(torch.float32).eval(), outputs),
-        example=(example_image(size_hw),),
-        input_names=["pixel_values"],
-        spec={"labels": labels, "preprocess": _preprocess(processor), "decoder": decoder},
-    )
+    module = Fields(model.to(torch.float32).eval(), outputs)
+    loaded = steps.attach(module, request, {"labels": labels, "decoder": decoder})
+    return replace(loaded, input_names=["pixel_values"])
+
+
+def _channels(config: Any) -> int:
+    return int(getattr(getattr(config, "backbone_config", None) or config, "num_channels", 3))
 
 
 def _task_of(name: str, config: Any) -> tuple[str, tuple[str, ...], Table]:
     architecture = (config.architectures or [config.model_type])[0]
+    if config.model_type == "timm_wrapper" and config.num_labels:  # timm's own files name no architecture.
+        architecture = "TimmWrapperForImageClassification"
     ending = next((ending for ending in _TASKS if architecture.endswith(ending)), None)
     decoder: Table | None = None
     if ending == "ForSemanticSegmentation":
@@ -77,26 +89,3 @@ def _task_of(name: str, config: Any) -> tuple[str, tuple[str, ...], Table]:
             "Wrap it in a module that takes and returns tensors, and export that as MODULE:CALLABLE."
         )
     return (*_TASKS[ending], decoder)
-
-
-def _size_hw(processor: Any) -> tuple[int, int]:
-    cropped = getattr(processor, "do_center_crop", False)
-    size = dict(getattr(processor, "crop_size" if cropped else "size", None) or {})
-    if size.get("height") and size.get("width"):
-        return size["height"], size["width"]
-    if size.get("shortest_edge") and not size.get("longest_edge"):
-        return size["shortest_edge"], size["shortest_edge"]
-    return _FREE_SIZE_HW
-
-
-def _preprocess(processor: Any) -> Table:
-    pixels = 1 / processor.rescale_factor if getattr(processor, "do_rescale", False) else 1
-    table: Table = {"resize": "stretch", "std": pixels}
-    if getattr(processor, "do_normalize", False):
-        for key, values in (("mean", processor.image_mean), ("std", processor.image_std)):
-            table[key] = (torch.tensor(values, dtype=torch.float64) * pixels).tolist()
-    if getattr(processor, "do_flip_channel_order", False):
-        table["channel_order"] = "BGR"
-    if getattr(processor, "resample", None) == Image.Resampling.BICUBIC:
-        table["interpolation"] = "cubic"
-    return table

@@ -16,13 +16,15 @@ from engine_builder.export.checkpoints import load_weights, weights_only
 from engine_builder.export.hub import hub_subject
 from engine_builder.export.request import ExportOptions, LoadedModel, explained
 from engine_builder.export.routes import is_exported_graph
+from engine_builder.export.timm_models import timm_subject
 from engine_builder.export.torchvision_models import family_subject, torchvision_subject
 from engine_builder.export.wrappers import Fields, example_image, noise
 from quantrt.errors import InputError
 from quantrt.spec.file import read_spec
 
 _FORMS = (
-    "torchvision:NAME, hf:OWNER/NAME, a Transformers folder, MODULE:CALLABLE, or a TorchScript or .pt2 file"
+    "torchvision:NAME, timm:NAME, hf:OWNER/NAME, a Transformers folder, MODULE:CALLABLE, "
+    "or a TorchScript or .pt2 file"
 )
 
 
@@ -37,6 +39,8 @@ def open_source(source: Any, request: ExportOptions) -> LoadedModel:
         return hub_subject(text, request)
     if kind == "hf" and name:
         return hub_subject(name, request)
+    if kind == "timm" and name:
+        return timm_subject(name, request)
     if kind == "torchvision":
         return torchvision_subject(name, request)
     if kind and all(part.isidentifier() for part in name.split(".")):

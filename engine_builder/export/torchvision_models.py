@@ -10,6 +10,7 @@ import torch
 
 from engine_builder.export.checkpoints import load_weights
 from engine_builder.export.detection_heads import detector_subject
+from engine_builder.export.preprocessing import crop_keys, filter_named, measure, stretch_note
 from engine_builder.export.request import ExportOptions, LoadedModel, explained, require
 from engine_builder.export.wrappers import Fields, example_image
 from quantrt.console import advice
@@ -45,7 +46,8 @@ def torchvision_subject(name: str, request: ExportOptions) -> LoadedModel:
     if request.num_classes in (None, len(known.meta["categories"])):
         subject = replace(subject, spec={"labels": known.meta["categories"], **subject.spec})
     if not request.weights:
-        subject = replace(subject, notes=["The weights are random. Give --weights DEFAULT, or a checkpoint."])
+        random = "The weights are random. Give --weights DEFAULT, or a checkpoint."
+        subject = replace(subject, notes=[random, *subject.notes])
     return subject
 
 
@@ -88,26 +90,23 @@ def family_subject(model: Any, request: ExportOptions) -> LoadedModel | None:
     if not families & {"DeepLabV3", "FCN", "LRASPP"}:
         return None
     model.aux_classifier = None
+    size_hw = request.picture_hw(_SEGMENTER_HW)
     return LoadedModel(
         module=Fields(model, ["out"]),
-        example=(example_image(request.picture_hw(_SEGMENTER_HW)),),
+        example=(example_image(size_hw),),
         spec={
-            "preprocess": {"resize": "stretch", **_IMAGENET},
+            "preprocess": {"resize": "stretch", "antialias": True, **_IMAGENET},
             "decoder": {"type": "semantic", "layout": "NCHW"},
         },
+        notes=[] if request.size_hw else [stretch_note(size_hw)],
     )
 
 
 def _classifier_subject(model: Any, transform: Any, request: ExportOptions) -> LoadedModel:
     side = transform.crop_size[0]
-    preprocess = {
-        "resize": "stretch",
-        "interpolation": "cubic" if transform.interpolation.value == "bicubic" else "area",
-        "mean": [255.0 * value for value in transform.mean],
-        "std": [255.0 * value for value in transform.std],
+    table = {
+        **crop_keys(side / transform.resize_size[0]),
+        "interpolation": filter_named(transform.interpolation.value),
     }
-    return LoadedModel(
-        module=model,
-        example=(example_image(request.picture_hw((side, side))),),
-        spec={"preprocess": preprocess, "decoder": {"type": "classify", "activation": "softmax"}},
-    )
+    steps = measure(lambda image: transform(image).numpy(), table, (side, side))
+    return steps.attach(model, request, {"decoder": {"type": "classify", "activation": "softmax"}})

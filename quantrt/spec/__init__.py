@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, SerializeAsAny, field_validator
+from pydantic import BaseModel, ConfigDict, SerializeAsAny, field_validator, model_validator
 
 from quantrt.console import printable
 from quantrt.vision.decoders import Decoder
@@ -30,6 +30,12 @@ class Spec(BaseModel):
         if isinstance(value, dict):
             return decoder_class(value.get("type")).model_validate(value)
         return value
+
+    @model_validator(mode="after")
+    def _a_label_map_needs_the_whole_image(self) -> "Spec":
+        if self.preprocess.crops and self.task == "segmentation":
+            raise ValueError("a crop leaves no labels outside it, so set resize to 'stretch' or 'letterbox'")
+        return self
 
     @field_validator("labels")
     @classmethod

@@ -41,6 +41,48 @@ def rt_detr():
     return transformers.RTDetrForObjectDetection(config), transformers.RTDetrImageProcessor(**SIZE)
 
 
+def deimv2():
+    backbone = transformers.RTDetrResNetConfig(**RESNET, out_indices=[2, 3, 4])
+    widths = {"encoder_in_channels": [8, 16, 16], "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
+    sizes = {**SMALL, **widths, "decoder_layers": 2}
+    config = transformers.Deimv2Config(backbone_config=backbone, initializer_range=0.1, **sizes, **LABELS)
+    return transformers.Deimv2ForObjectDetection(config), transformers.RTDetrImageProcessor(**SIZE)
+
+
+VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8, "image_size": 64}
+WINDOWED = {"d_model": 32, "decoder_layers": 1, "decoder_ffn_dim": 32, "num_queries": 20, "group_detr": 1}
+SQUARE = {"size": {"height": 64, "width": 64}}
+
+
+def rf_detr():
+    backbone = transformers.RfDetrDinov2Config(**VIT, num_windows=2, out_indices=[1, 2])
+    config = transformers.RfDetrConfig(backbone_config=backbone, c2f_num_blocks=1, **WINDOWED, **LABELS)
+    return lively(transformers.RfDetrForObjectDetection(config)), transformers.RfDetrImageProcessor(**SQUARE)
+
+
+def lw_detr():
+    backbone = transformers.LwDetrViTConfig(
+        **VIT, num_windows=4, window_block_indices=[0], out_indices=[1, 2]
+    )
+    config = transformers.LwDetrConfig(
+        backbone_config=backbone, projector_scale_factors=[1.0], c2f_num_blocks=1, **WINDOWED, **LABELS
+    )
+    model = lively(transformers.LwDetrForObjectDetection(config))
+    return model, transformers.DeformableDetrImageProcessor(**SQUARE)
+
+
+def lively(model):
+    """Fresh weights give every query nearly one score."""
+    for name, parameter in model.named_parameters():
+        if "bbox" in name or "reference_point" in name:  # Random ones give boxes with no area.
+            continue
+        if parameter.dim() > 1:
+            torch.nn.init.kaiming_normal_(parameter, nonlinearity="linear")
+        elif parameter.abs().max() > 2:
+            torch.nn.init.zeros_(parameter)
+    return model
+
+
 def segformer():
     config = transformers.SegformerConfig(
         hidden_sizes=[8, 8, 10, 16], depths=[1] * 4, decoder_hidden_size=8, initializer_range=0.3, **LABELS
@@ -56,7 +98,7 @@ def both_sides(make, folder):
     exported = export_model(folder / "model", folder / "m.onnx")
     spec, rgb = (
         read_spec(exported.spec).spec,
-        np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8),
+        np.random.default_rng(0).integers(0, 256, (*exported.inputs[0].shape[2:], 3), np.uint8),
     )
     assert spec.labels == list(LABELS["id2label"].values())
     pixels, framing = preprocess(rgb, spec.preprocess.fitted_to(exported.inputs[0], None), "float32")
@@ -71,10 +113,13 @@ def both_sides(make, folder):
     )
 
 
-@pytest.mark.parametrize("make", [detr, rt_detr])
+@pytest.mark.parametrize(
+    "make", [detr, rt_detr, deimv2, lw_detr, pytest.param(rf_detr, marks=pytest.mark.large)]
+)
 def test_a_detector_finds_what_transformers_finds(make, tmp_path):
     decoder, outputs, framing, processor, theirs = both_sides(make, tmp_path)
-    (wanted,) = processor.post_process_object_detection(theirs, threshold=0.01, target_sizes=[(270, 500)])
+    options = {"top_k": 20} if make is lw_detr else {}  # Its processor is another family's, and keeps 100.
+    (wanted,) = processor.post_process_object_detection(theirs, 0.01, [(270, 500)], **options)
 
     found = decoder.model_copy(update={"score_threshold": 0.01}).decode(outputs, framing.for_size((270, 500)))
 

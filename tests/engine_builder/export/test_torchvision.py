@@ -150,7 +150,17 @@ def test_a_classifier_has_its_labels_and_says_that_its_weights_are_random(tmp_pa
         "goldfish",
         (1, 3, 224, 224),
     )
-    assert "random" in exported.notes[0]
+    assert len(exported.notes) == 1 and "random" in exported.notes[0]
+    assert (spec.preprocess.resize, spec.preprocess.crop_fraction) == ("center_crop", 224 / 256)
+
+
+def test_retinanet_is_padded_as_torchvision_pads_it(tmp_path):
+    model = retinanet()
+    exported = export_model(model, tmp_path / "m.onnx", size_hw=(96, 160))
+    settings = read_spec(exported.spec).spec.preprocess.fitted_to(exported.inputs[0], None)
+    rgb = np.random.default_rng(0).integers(0, 256, (96, 130, 3), np.uint8)
+    wanted = model.transform([torch.from_numpy(rgb).permute(2, 0, 1) / 255])[0].tensors
+    np.testing.assert_allclose(preprocess(rgb, settings, "float32")[0], wanted, atol=0.01)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 import cv2
 import numpy as np
 import pytest
+from PIL import Image
 
 from quantrt.errors import InputError
 from quantrt.spec import Spec
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import FREE, TensorSpec
-from quantrt.vision.preprocess import Preprocess, preprocess
+from quantrt.vision.preprocess import PILLOW_FILTERS, Preprocess, frame, preprocess
 
 ORANGE = np.full((4, 8, 3), (250, 130, 10), np.uint8)
 
@@ -43,9 +44,13 @@ def test_where_the_padding_goes(resize, column):
     assert preprocess(ORANGE, settings, "uint8")[0][0, 0, :, 0].tolist() == column
 
 
-@pytest.mark.parametrize("image_hw", [(1, 1), (1, 5000), (5000, 1)])
-def test_a_sliver_of_a_picture_keeps_at_least_one_pixel(image_hw):
-    settings = Preprocess(height=32, width=32, layout="NCHW", resize="letterbox", pad_value=0)
+@pytest.mark.parametrize("image_hw", [(1, 1), (1, 5000), (65000, 1)])
+@pytest.mark.parametrize("resize", ["letterbox", "center_crop"])
+@pytest.mark.parametrize("antialias", [False, True])
+def test_a_sliver_of_a_picture_keeps_at_least_one_pixel(image_hw, resize, antialias):
+    settings = Preprocess(
+        height=320, width=320, layout="NCHW", resize=resize, pad_value=0, antialias=antialias
+    )
     assert preprocess(np.full((*image_hw, 3), 9, np.uint8), settings, "uint8")[0].max() == 9
 
 
@@ -72,6 +77,8 @@ def test_the_model_gives_layout_and_size_and_the_preset_fills_what_is_free(keys,
         ({}, (1, 1, 20, 30), 'channel_order = "GRAY"'),
         ({}, (FREE,) * 4, "Set layout"),
         ({"layout": "NHWC"}, (1, 3, 20, 30), "Set layout"),
+        ({}, (1, 4, 20, 30), "has 4 channels.*from pre-processed arrays"),
+        ({}, (1, 20, 30, 13), "has 13 channels"),
         ({}, (1, 128), "no batch of images"),
         ({}, (1, 3, FREE, FREE), "Set height and width"),
     ],
@@ -103,3 +110,57 @@ def test_the_shortcut_for_whole_factors_gives_linear_samplings_own_pixels(image_
     rgb = np.random.default_rng(0).integers(0, 256, (*image_hw, 3), np.uint8)
     tensor, _ = preprocess(rgb, Preprocess(height=36, width=64, layout="NHWC"), dtype)
     np.testing.assert_array_equal(tensor[0], cv2.resize(rgb, (64, 36)))
+
+
+@pytest.mark.parametrize(
+    ("image_hw", "keys", "content_hw", "offset_xy"),
+    [
+        ((427, 640), {"crop_fraction": 0.875}, (256, 383), (-80, -16)),
+        ((427, 640), {"crop_fraction": 0.875, "crop_offset": "floor"}, (256, 383), (-79, -16)),
+        ((640, 480), {"crop_fraction": 0.95}, (313, 235), (-6, -44)),
+        ((300, 300), {"crop_fraction": 0.9655173}, (232, 232), (-4, -4)),
+        ((100, 200), {}, (224, 448), (-112, 0)),
+        ((100, 200), {"resize": "stretch_crop", "crop_fraction": 0.875}, (256, 256), (-16, -16)),
+        ((100, 200), {"resize": "stretch", "crop_fraction": 0.875}, (224, 224), (0, 0)),
+    ],
+)
+def test_where_a_crop_lies(image_hw, keys, content_hw, offset_xy):
+    framing = frame(image_hw, Preprocess(**{"height": 224, "width": 224, "resize": "center_crop", **keys}))
+    assert (framing.content_hw, framing.offset_xy) == (content_hw, offset_xy)
+    whole = np.add([0, 0, *content_hw[::-1]], 2 * offset_xy)
+    np.testing.assert_allclose(framing.to_image(whole), [0, 0, *image_hw[::-1]], atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_crop_equals_resizing_the_whole_image_and_cutting_it(seed):
+    rng = np.random.default_rng(seed)
+    rgb = rng.integers(0, 256, (*rng.integers(40, 120, 2), 3), np.uint8)
+    (height, width), antialias = rng.integers(24, 64, 2).tolist(), bool(seed % 4)
+    settings = Preprocess(
+        height=height,
+        width=width,
+        layout="NHWC",
+        resize=["center_crop", "stretch_crop"][seed // 12],
+        crop_fraction=rng.uniform(0.7, 1),
+        interpolation=["linear", "linear", "cubic", "lanczos"][seed % 4],
+        antialias=antialias,
+    )
+    tensor, framing = preprocess(rgb, settings, ["uint8", "float32"][seed % 3 % 2])
+
+    size_wh, (x, y) = framing.content_hw[::-1], framing.offset_xy
+    pillows = Image.fromarray(rgb).resize(size_wh, PILLOW_FILTERS[settings.interpolation])
+    whole = np.asarray(pillows) if antialias else cv2.resize(rgb, size_wh)
+    np.testing.assert_array_equal(tensor[0], whole[-y : height - y, -x : width - x])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.parametrize(("order", "pixel"), [("RGB", [200, 20, 2]), ("BGR", [2, 20, 200]), ("GRAY", [72])])
+def test_a_padding_colour_is_red_green_blue_in_any_channel_order(order, pixel, dtype):
+    keys = {"resize": "letterbox_top_left", "pad_value": [200, 20, 2], "channel_order": order}
+    tensor, _ = preprocess(ORANGE, Preprocess(height=8, width=8, layout="NHWC", **keys), dtype)
+    assert tensor[0, -1, -1].tolist() == pixel
+
+
+def test_a_label_map_cannot_come_from_a_crop():
+    with pytest.raises(ValueError, match="no labels outside"):
+        Spec(preprocess={"resize": "center_crop"}, decoder={"type": "semantic"})
