@@ -10,7 +10,7 @@ services:
       args: [BASE, RENDER_GID]
     runtime: ${QUANTRT_RUNTIME:-nvidia}
     environment: [QUANTRT_API_KEY]
-    ports: ["${QUANTRT_PUBLISH:-127.0.0.1:8000}:8000"]
+    ports: ["${QUANTRT_PUBLISH:-127.0.0.1:8000}:8000", "${QUANTRT_PUBLISH_GRPC:-127.0.0.1:8001}:8001"]
     volumes:
       - type: bind
         source: ${QUANTRT_BUNDLES:?give the full path of a folder of bundles}

@@ -10,7 +10,7 @@ export PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
 install_for_cpu() {
     python3 -m venv "$venv"
-    "$venv/bin/pip" install --only-binary :all: .
+    "$venv/bin/pip" install --only-binary :all: '.[grpc]'
 }
 
 install_for_gpu() {
@@ -31,7 +31,7 @@ install_for_gpu() {
     python3 -m venv --system-site-packages "$venv"
     # Only TensorRT is to come from the system, whose other packages were built for an older NumPy.
     "$venv/bin/pip" install --ignore-installed --only-binary :all: --no-binary pycuda \
-        '.[pycuda,cuda-python]' "cuda-bindings==$cuda_major.*"
+        '.[pycuda,cuda-python,grpc]' "cuda-bindings==$cuda_major.*"
 }
 
 "install_for_$1"

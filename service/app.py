@@ -7,6 +7,7 @@ from quantrt import __version__
 from service.context import ServerContext
 from service.http.middleware import AccessControl, CloseWhenStopping, RequestLogging
 from service.http.replies import add_error_handlers
+from service.routes.deepstack import add_deepstack_route
 from service.routes.images import add_image_routes
 from service.routes.kserve.infer import add_infer_routes
 from service.routes.kserve.metadata import metadata_routes
@@ -39,6 +40,7 @@ def create_app(context: ServerContext) -> FastAPI:
     # The busy routes go first and straight on the app, where they are found soonest.
     add_image_routes(app, context)
     add_infer_routes(app, context)
+    add_deepstack_route(app, context)
     for routes in (stream_route, status_routes, metadata_routes, repository_routes, probe_routes):
         app.include_router(routes(context))
     add_pages(app)

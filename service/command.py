@@ -77,6 +77,13 @@ Origins = Annotated[list[str] | None, _flag("cors-origin", "Origin allowed by CO
 TlsCert = Annotated[Path | None, _flag("tls-cert", "Serve HTTPS with this PEM certificate chain.")]
 TlsKey = Annotated[Path | None, _flag("tls-key", "Private key, if it is not in the certificate file.")]
 AccessLog = Annotated[bool, _flag("access-log", "Log every request, as JSON on stderr.")]
+DeepStackModel = Annotated[
+    str | None, _flag("deepstack-model", "Model for /v1/vision/detection (default: the only detector).")
+]
+GrpcPort = Annotated[
+    int | None,
+    _flag("grpc-port", "Also serve KServe v2 over gRPC here (0: any free port).", min=0, max=65535),
+]
 
 
 def serve(
@@ -104,6 +111,8 @@ def serve(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     access_log: AccessLog = False,
+    deepstack_model: DeepStackModel = None,
+    grpc_port: GrpcPort = None,
 ) -> None:
     """Serve bundles over HTTP: images in, boxes, masks or classes out."""
     flags: dict[str, Any] = dict(locals())

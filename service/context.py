@@ -90,6 +90,15 @@ class ServerContext:
     loader: Executor  # Runs the repository's loads and unloads, one at a time.
     stopping: threading.Event = field(default_factory=threading.Event)
 
+    @property
+    def is_live(self) -> bool:
+        return all(each.model.healthy for each in self.repository)
+
+    @property
+    def is_ready(self) -> bool:
+        serving = self.repository.started and not self.stopping.is_set()
+        return serving and bool(list(self.repository)) and self.is_live
+
     async def in_pool(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self.pool.submit(work))
 

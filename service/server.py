@@ -1,5 +1,6 @@
 """The server's life cycle: listen, answer the probes, load, serve, drain."""
 
+import asyncio
 import gc
 import ipaddress
 import shlex
@@ -9,11 +10,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import uvicorn
 
-from quantrt.console import say, warn
-from quantrt.errors import MachineError, QuantrtError
+from quantrt.console import advice, say, warn
+from quantrt.errors import InputError, MachineError, QuantrtError
 from service.app import create_app
 from service.context import ServerContext, open_context
 from service.http.connections import check_certificate, limited_protocol, listen, url_of
@@ -24,6 +27,9 @@ from service.scheduling.resources import tune_process
 from service.settings import ServerSettings
 from service.telemetry.logs import capture_library_logs, log
 
+if TYPE_CHECKING:
+    from service.grpc.server import GrpcServer
+
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -31,30 +37,65 @@ class _Stop(BaseException):
     """Raised by a stop signal, whose number is the argument."""
 
 
+class _WithGrpc(uvicorn.Server):
+    """Runs gRPC on uvicorn's event loop, which owns the metrics and the body budget."""
+
+    def __init__(self, config: uvicorn.Config, grpc: "GrpcServer") -> None:
+        super().__init__(config)
+        self._grpc = grpc
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._grpc.start()
+        try:
+            await super().serve(sockets)
+        finally:
+            await self._grpc.stop()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await asyncio.gather(super().shutdown(sockets), self._grpc.stop())
+
+
 def run(settings: ServerSettings) -> None:
     """Serve until SIGTERM or Ctrl-C, and then finish the requests that are under way."""
     found, loader = find_bundles(settings.paths), MainThreadExecutor()
     check_certificate(settings)
+    if (name := settings.deepstack_model) and name not in found:
+        raise InputError(f"--deepstack-model is '{name}', but there is no such model.{advice(name, found)}")
     capture_library_logs()
     tune_process()
     # The port comes first: loading may build an engine, which takes minutes.
     with (
         listen(settings.host, settings.port) as listener,
         open_context(settings, loader) as context,
-        serving(context, listener) as thread,
+        serving(context, listener, grpc := open_grpc(context, listener)) as thread,
         _until_stopped(context),
     ):
         _handle_signals(context)
         say(f"Loading models. The probes answer meanwhile at {url_of(listener, settings)}/v2/health/live")
         gc.freeze()  # The collector need not walk the imported modules again and again.
         _start(context, found)
+        if grpc:
+            say(f"gRPC on {grpc.address}")
         announce(context, listener)
         loader.run(thread.is_alive)
         raise MachineError("The HTTP server stopped by itself. The log above has the cause.")
 
 
+def open_grpc(context: ServerContext, listener: socket.socket) -> "GrpcServer | None":
+    """Return the gRPC server that the settings ask for, on the address of `listener`. `serving` starts it."""
+    if context.settings.grpc_port is None:
+        return None
+    if not find_spec("grpc"):
+        raise MachineError("--grpc-port needs the grpc extra. Install it: pip install 'quantrt[grpc]'")
+    from service.grpc.server import GrpcServer
+
+    return GrpcServer(context, listener.getsockname()[0], context.settings.grpc_port)
+
+
 @contextmanager
-def serving(context: ServerContext, listener: socket.socket) -> Iterator[threading.Thread]:
+def serving(
+    context: ServerContext, listener: socket.socket, grpc: "GrpcServer | None" = None
+) -> Iterator[threading.Thread]:
     """Answer requests from another thread for the length of the block, and then drain."""
     settings = context.settings
     config = uvicorn.Config(
@@ -71,10 +112,12 @@ def serving(context: ServerContext, listener: socket.socket) -> Iterator[threadi
         timeout_keep_alive=int(settings.upload_timeout) + 1,
         timeout_graceful_shutdown=settings.drain_timeout,
     )
-    server = uvicorn.Server(config)
+    server = _WithGrpc(config, grpc) if grpc else uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="quantrt-http")
     thread.start()
     try:
+        if grpc:
+            grpc.started.result()
         yield thread
     finally:
         server.should_exit = True

@@ -36,6 +36,12 @@ class ServerSettings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     access_log: bool = False
+    deepstack_model: str | None = None
+    grpc_port: int | None = None
+
+    @property
+    def max_pixels(self) -> int:
+        return int(1e6 * self.max_megapixels)
 
     @property
     def max_body_bytes(self) -> int:

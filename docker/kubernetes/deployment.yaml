@@ -52,6 +52,8 @@ spec:
           ports:
             - name: http
               containerPort: 8000
+            - name: grpc
+              containerPort: 8001
           resources:
             requests:
               cpu: "2"

@@ -9,3 +9,7 @@ spec:
     - name: http
       port: 8000
       targetPort: http
+    - name: grpc
+      port: 8001
+      targetPort: grpc
+      appProtocol: kubernetes.io/h2c

@@ -18,6 +18,7 @@ from quantrt.runtime.select import open_backend, wants_gpu
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import FREE, Array, Tensors
 from quantrt.vision.decoders import Decoder
+from quantrt.vision.frames import YuvFrame
 from quantrt.vision.images import MAX_PIXELS, ImageSource, LoadedImage, Size
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Result
@@ -115,12 +116,15 @@ class ImageRequest:
     def rgb(self) -> None:
         del self.image
 
-    def prepare(self, image: ImageSource, *, max_pixels: int = MAX_PIXELS, scaled: bool = True) -> Tensors:
+    def prepare(
+        self, image: ImageSource | YuvFrame, *, max_pixels: int = MAX_PIXELS, scaled: bool = True
+    ) -> Tensors:
         """Decode and pre-process `image`. `scaled=False` overrides the spec's `scaled_decode`."""
         self.image = self.model.pipeline.load(image, max_pixels=max_pixels, scaled=scaled)
         self.watch.lap("decode")
         feeds, framing = self.model.prepare(self.image.pixels)
-        self.framing = framing.for_size(self.image.size_hw) if self.image.jpeg else framing
+        size_hw = self.image.size_hw
+        self.framing = framing if framing.image_hw == size_hw else framing.for_size(size_hw)
         self.watch.lap("preprocess")
         return feeds
 

@@ -1,5 +1,6 @@
 """Preprocessing and decoding: a spec bound to a model's input and outputs."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from quantrt.errors import InputError, describe_invalid
 from quantrt.spec import Spec
 from quantrt.tensors import Array, Tensors, TensorSpec
 from quantrt.vision.decoders import Decoder
+from quantrt.vision.frames import LoadedFrame, YuvFrame
 from quantrt.vision.images import MAX_PIXELS, ImageSource, LoadedImage, Size, load_image
 from quantrt.vision.preprocess import Framing, frame, preprocess
 from quantrt.vision.results import Result
@@ -24,8 +26,15 @@ class Pipeline:
     image_input: TensorSpec
     outputs: Sequence[TensorSpec]
 
-    def load(self, source: ImageSource, *, max_pixels: int = MAX_PIXELS, scaled: bool = True) -> LoadedImage:
+    def load(
+        self, source: ImageSource | YuvFrame, *, max_pixels: int = MAX_PIXELS, scaled: bool = True
+    ) -> LoadedImage:
         """Decode an image as the spec says. `scaled=False` overrides the spec's `scaled_decode`."""
+        if isinstance(source, YuvFrame):
+            size_hw, settings = source.size_hw, self.spec.preprocess
+            if scaled and settings.interpolation == "linear" and not settings.antialias:
+                size_hw = min(size_hw, self._needed_hw(size_hw), key=math.prod)
+            return LoadedFrame(source.to_rgb(size_hw), source.size_hw, frame=source)
         return load_image(source, max_pixels, self._needed_hw if scaled else None)
 
     def _needed_hw(self, size_hw: Size) -> Size:

@@ -69,11 +69,11 @@ def decode_scaled(
     if not data:
         raise ImageError("The image is empty. Save or copy it again.")
     if size_hw := plain_size(data):
-        _check_size(size_hw, max_pixels)
+        check_size(size_hw, max_pixels)
         if quick := decode_jpeg(data, size_hw, None, needed_hw):
             return quick
     with _explained_failures(data, max_pixels), Image.open(io.BytesIO(data), formats=FORMATS) as image:
-        _check_size(image.size, max_pixels)
+        check_size(image.size, max_pixels)
         is_colour_jpeg = image.format in ("JPEG", "MPO") and image.mode == "RGB"  # Many phones write MPO.
         if is_colour_jpeg and (quick := decode_jpeg(data, image.size[::-1], _orientation(image), needed_hw)):
             return quick
@@ -162,7 +162,7 @@ def _explained_failures(data: bytes = b"", max_pixels: int = MAX_PIXELS) -> Iter
         raise ImageError(f"The image is damaged or cut off ({error}). Save or copy it again.") from error
 
 
-def _check_size(size: Size, max_pixels: int) -> None:
+def check_size(size: Size, max_pixels: int) -> None:
     if size[0] * size[1] > max_pixels or max(size) > MAX_SIDE:
         raise _too_large(max_pixels)
 

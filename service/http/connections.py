@@ -17,7 +17,7 @@ MAX_HEADER_BYTES = 64 << 10
 _OFFER_OF_HTTP2 = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -31,8 +31,8 @@ def listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         reason = os.strerror(error.errno or 0)
         fix = {
-            errno.EADDRINUSE: "Stop the program that has it, or choose another --port (0 picks a free one).",
-            errno.EACCES: "Choose a --port above 1023.",
+            errno.EADDRINUSE: f"Stop the program that has it, or choose another {flag} (0 picks a free one).",
+            errno.EACCES: f"Choose a {flag} above 1023.",
         }.get(error.errno or 0, "Give --host an address of this machine.")
         raise InputError(f"Cannot listen on port {port} of {host}: {reason}. {fix}") from error
     # Connections inherit this. asyncio would not set it, because this socket names no protocol.

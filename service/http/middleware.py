@@ -15,6 +15,7 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from quantrt.files import decode_text
 from service.errors import Cause, RequestError
 from service.settings import ServerSettings
 from service.telemetry.logs import log
@@ -23,8 +24,30 @@ from service.telemetry.logs import log
 STREAM_PROTOCOL = "quantrt"
 _KEY_PROTOCOL = "key."
 _OPEN_PATHS = {"/", "/docs", "/openapi.json", "/v2/health/live", "/v2/health/ready"}
+# That route checks the key itself, because its clients send it in the body.
+DEEPSTACK_PATH = "/v1/vision/detection"
 _ID_HEADER = b"x-request-id"
 _PLAIN_ID = re.compile(rb"[\w.:/+=-]{1,128}")
+
+
+class ApiKey:
+    """The server's key. Without one, every request passes."""
+
+    def __init__(self, key: str | None) -> None:
+        self._digest = _digest(key.encode()) if key else None
+
+    def matches(self, offered: bytes) -> bool:
+        # Digests have one length, so the time shows nothing of the key, not even its length.
+        return self._digest is None or hmac.compare_digest(_digest(offered), self._digest)
+
+    def is_in(self, scope: Scope) -> bool:
+        """Return whether a request's headers or WebSocket subprotocols carry the key."""
+        return self._digest is None or any(map(self.matches, _offered_keys(scope, Headers(scope=scope))))
+
+
+def missing_key() -> RequestError:
+    fix = "Send it as 'Authorization: Bearer KEY' or 'X-API-Key: KEY'."
+    return RequestError(Cause.UNAUTHORIZED, f"The API key is missing or wrong. {fix}")
 
 
 class AccessControl:
@@ -33,7 +56,7 @@ class AccessControl:
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
         self._origins = settings.cors_origins
-        self._digest = _digest(settings.api_key.encode()) if settings.api_key else None
+        self._key = ApiKey(settings.api_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self._check(scope)
@@ -51,13 +74,9 @@ class AccessControl:
             return RequestError(
                 Cause.FORBIDDEN, "Requests from that origin are not allowed. See --cors-origin."
             )
-        if self._digest is None or scope["path"] in _OPEN_PATHS or scope["path"].startswith("/static/"):
-            return None
-        # Digests have one length, so the time shows nothing of the key, not even its length.
-        if any(hmac.compare_digest(_digest(key), self._digest) for key in _offered_keys(scope, headers)):
-            return None
-        fix = "Send it as 'Authorization: Bearer KEY' or 'X-API-Key: KEY'."
-        return RequestError(Cause.UNAUTHORIZED, f"The API key is missing or wrong. {fix}")
+        path = scope["path"]
+        is_open = path in _OPEN_PATHS or path == DEEPSTACK_PATH or path.startswith("/static/")
+        return None if is_open or self._key.is_in(scope) else missing_key()
 
     def _origin_is_allowed(self, headers: Headers) -> bool:
         origin = headers.get("origin", "").lower()
@@ -85,6 +104,11 @@ def _offered_keys(scope: Scope, headers: Headers) -> list[bytes]:
     return keys
 
 
+def request_id_from(given: bytes) -> str:
+    """Return the client's request id if it is a plain token, otherwise a new one."""
+    return decode_text(given) if _PLAIN_ID.fullmatch(given) else os.urandom(8).hex()
+
+
 class RequestLogging:
     """Gives each request an id, and writes the access log."""
 
@@ -94,7 +118,7 @@ class RequestLogging:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = next((value for name, value in scope["headers"] if name == _ID_HEADER), b"")
-        request_id = given.decode() if _PLAIN_ID.fullmatch(given) else os.urandom(8).hex()
+        request_id = request_id_from(given)
         state, started = scope.setdefault("state", {}), time.perf_counter()
         state["request_id"] = request_id
 

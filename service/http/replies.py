@@ -108,24 +108,37 @@ def report_error(context: ServerContext, scope: Scope, error: Exception) -> Http
     is_inference = (
         name is not None and scope.get("method") != "GET" and "/v2/repository/" not in scope["path"]
     )
-    label = name if name is not None and context.repository.knows(name) else ""
-    context.metrics.record_error(label, failure, is_inference=is_inference)
     state = scope.setdefault("state", {})
     state["cause"] = failure.cause.value
+    record_failure(context, failure, error, name, state.get("request_id"), is_inference=is_inference)
+    return failure
+
+
+def record_failure(
+    context: ServerContext,
+    failure: HttpError,
+    error: BaseException,
+    name: str | None,
+    request_id: str | None,
+    *,
+    is_inference: bool,
+) -> None:
+    """Count `failure` under the model `name`, and log the `error` behind it if the server is at fault."""
+    label = name if name is not None and context.repository.knows(name) else ""
+    context.metrics.record_error(label, failure, is_inference=is_inference)
     if failure.status == 500:
         detail = trace(error) if failure.cause is Cause.INTERNAL else str(error)
-        log("request_failed", "error", request_id=state.get("request_id"), model=name, error=detail)
+        log("request_failed", "error", request_id=request_id, model=name, error=detail)
     # Its frames hold the body and refer back to the error, so they would wait for the cycle collector.
     traceback.clear_frames(error.__traceback__)
     error.__traceback__ = error.__context__ = error.__cause__ = None
-    return failure
 
 
 def to_http_error(error: Exception) -> HttpError:
     if isinstance(error, RequestError):
         return HttpError(error.cause, str(error))
     if isinstance(error, ValidationError):
-        return HttpError(Cause.BAD_PARAMETER, _explain_parameter(error))
+        return HttpError(Cause.BAD_PARAMETER, f"The parameter {describe_invalid(error)}.")
     if isinstance(error, InputError):
         return HttpError(Cause.BAD_IMAGE if isinstance(error, ImageError) else Cause.BAD_REQUEST, str(error))
     if isinstance(error, QuantrtError):
@@ -148,13 +161,6 @@ def _explain_routing(scope: Scope, error: HTTPException) -> HttpError:
     failure = HttpError(Cause.BAD_REQUEST, wrong_method if error.status_code == 405 else error.detail)
     failure.status, failure.headers = error.status_code, headers
     return failure
-
-
-def _explain_parameter(error: ValidationError) -> str:
-    first = error.errors()[0]
-    if first["type"] == "extra_forbidden":
-        return f"This route has no parameter '{first['loc'][0]}'. See /docs for its parameters."
-    return f"The parameter {describe_invalid(error)}."
 
 
 async def discard_body(request: Request) -> None:

@@ -10,7 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from starlette.datastructures import QueryParams
 
 from quantrt.vision import tasks
+from quantrt.vision.frames import Colorspace, PixelFormat
+from quantrt.vision.images import MAX_SIDE
 from quantrt.vision.tasks import Task
+from service.errors import Cause, RequestError
 
 JSON = "application/json"
 
@@ -23,20 +26,34 @@ class ImageQuery(BaseModel):
 
     format: str = "json"
     timeout_ms: float | None = Field(None, gt=0, description="Time limit, after which the reply is 504.")
+    raw: PixelFormat | None = Field(None, description="The body is uncompressed pixels in this format.")
+    width: int | None = Field(None, ge=1, le=MAX_SIDE, description="Width of a raw frame.")
+    height: int | None = Field(None, ge=1, le=MAX_SIDE, description="Height of a raw frame.")
+    colorspace: Colorspace = Field("bt601", description="YUV matrix of an nv12 frame, in limited range.")
 
     @classmethod
     def of_query(cls, query: QueryParams) -> "ImageQuery":
         """Validate `query`. FastAPI's own parsing would cost more than all the other HTTP work."""
+        if unknown := [key for key in query if key not in cls.model_fields]:
+            problem = f"This route has no parameter '{unknown[0][:80]}'."
+            raise RequestError(Cause.BAD_PARAMETER, f"{problem} See /docs for its parameters.")
+        if 0 < sum(key in query for key in ("raw", "width", "height")) < 3:
+            raise RequestError(Cause.BAD_PARAMETER, "A raw frame needs all of raw, width and height.")
+        if "colorspace" in query and query.get("raw") != "nv12":
+            raise RequestError(Cause.BAD_PARAMETER, "colorspace applies only to raw=nv12. Remove it.")
         lists = _list_fields(cls)
         return cls.model_validate({key: query.getlist(key) if key in lists else query[key] for key in query})
 
     def decoder_options(self) -> dict[str, Any]:
         """Return the decoder settings that the request overrides."""
-        return self.model_dump(exclude={"format", "timeout_ms"}, exclude_defaults=True)
+        return self.model_dump(exclude=_COMMON_FIELDS, exclude_defaults=True)
 
     @property
     def timeout_s(self) -> float | None:
         return self.timeout_ms and self.timeout_ms / 1000
+
+
+_COMMON_FIELDS = set(ImageQuery.model_fields)
 
 
 @cache
@@ -112,7 +129,8 @@ IMAGE_BODY = {
         "required": True,
         "description": (
             "An image file: JPEG, PNG, WebP, BMP, TIFF, GIF or PPM. Never a URL. Up to 16 go in form "
-            'fields `files` or in a JSON list `images`, and their replies come as `{"results": [...]}`.'
+            'fields `files` or in a JSON list `images`, and their replies come as `{"results": [...]}`. '
+            "With `raw`, the body is the pixels of one frame."
         ),
         "content": {
             "multipart/form-data": _one_field("file", _FILE),

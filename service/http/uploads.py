@@ -4,7 +4,6 @@ The bytes decide how a body is read, because clients so often send a wrong conte
 """
 
 import base64
-import json
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -14,6 +13,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from quantrt.errors import InputError
+from quantrt.files import decode_text
 from service.http.schemas import parameter_names
 
 MAX_IMAGES = 16
@@ -46,14 +46,13 @@ def extract_images(body: bytes, content_type: str) -> bytes | list[bytes]:
     """Return the image file in a raw, multipart or JSON body, or a list if the client sent a list."""
     if not body:
         raise InputError(f"The request has no body. {_WAYS}")
-    if boundary := _find_boundary(body, content_type):
+    if boundary := find_boundary(body, content_type):
         return _from_form(body, boundary)
-    encoding = json.detect_encoding(body[:4])
-    start = body[:256].decode(encoding, "replace").lstrip()
+    start = decode_text(body[:256], "replace").lstrip()
     if start.startswith(("{", "[", '"')):
-        return _from_json(body, encoding)
+        return _from_json(body)
     if _DATA_URL.match(start) or _OTHER_URL.match(start) or start.startswith(_BASE64_STARTS):
-        return _from_base64(body.decode(encoding, "replace"), "The body")
+        return _from_base64(decode_text(body, "replace"), "The body")
     return body
 
 
@@ -62,7 +61,7 @@ def _check_count(count: int) -> None:
         raise InputError(f"The request has {count} images. Send from 1 to {MAX_IMAGES} in each.")
 
 
-def _find_boundary(body: bytes, content_type: str) -> bytes | None:
+def find_boundary(body: bytes, content_type: str) -> bytes | None:
     # A Content-Type that was set by hand lacks the boundary, but the body's first line has it.
     if first_line := _FIRST_BOUNDARY.match(body):
         return first_line[1].rstrip()
@@ -82,9 +81,9 @@ def _from_form(body: bytes, boundary: bytes) -> bytes | list[bytes]:
     return images if len(images) > 1 or "files" in names else images[0]
 
 
-def _from_json(body: bytes, encoding: str) -> bytes | list[bytes]:
+def _from_json(body: bytes) -> bytes | list[bytes]:
     try:
-        fields = orjson.loads(body if encoding == "utf-8" else body.decode(encoding))
+        fields = orjson.loads(decode_text(body))
     except ValueError as error:
         raise InputError(f"The body is not valid JSON ({error}). {_WAYS}") from error
     if not isinstance(fields, dict):
@@ -118,7 +117,8 @@ def _from_base64(text: str, what: str) -> bytes:
 def _check_fields(names: Collection[str], wanted: str, where: str) -> None:
     if wanted not in names and f"{wanted}s" not in names:
         raise InputError(f"The {where} has no field '{wanted}' (found: {_list(names)}). {_WAYS}")
-    if misplaced := parameter_names().intersection(names):
+    # Clients may well send an image's width and height beside it.
+    if misplaced := parameter_names().intersection(names) - {"width", "height"}:
         name = min(misplaced)
         raise InputError(f"'{name}' is not read from the {where}. Put it in the URL: ?{name}=VALUE")
 
@@ -169,7 +169,7 @@ class _Form:
     def end_part(self) -> None:
         if len(self.parts) == MAX_PARTS:
             raise FormParserError(f"it has more than {MAX_PARTS} parts")
-        self.parts.append((self._name.decode(errors="replace"), b"".join(self._chunks)))
+        self.parts.append((decode_text(self._name, "replace"), b"".join(self._chunks)))
         self._name, self._chunks = b"", []
 
     def end(self) -> None:

@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from quantrt.runtime.model import ImageRequest, reply_fields
-from quantrt.tensors import Tensors, check_feeds
+from quantrt.tensors import Array, Tensors, check_feeds
 from quantrt.vision.decoders import Decoder
 from quantrt.vision.draw import to_jpeg
+from quantrt.vision.frames import YuvFrame
 from quantrt.vision.images import ImageError
 from quantrt.vision.results import Result
 from service.models.served import ServedModel, run_joined
@@ -19,6 +20,8 @@ R = TypeVar("R")
 
 # A file, or the fields of a JSON reply.
 Content = bytes | dict[str, Any]
+# An image file, or an uncompressed frame.
+Upload = bytes | Array | YuvFrame
 
 
 class ImageJob(InferenceJob[Content]):
@@ -33,7 +36,7 @@ class ImageJob(InferenceJob[Content]):
     def __init__(
         self,
         served: ServedModel,
-        image: bytes,
+        image: Upload,
         decoder: Decoder,
         reply_format: str,
         settings: ServerSettings,
@@ -52,7 +55,7 @@ class ImageJob(InferenceJob[Content]):
         try:
             feeds = self._stages.prepare(
                 self._image,
-                max_pixels=int(1e6 * settings.max_megapixels),
+                max_pixels=settings.max_pixels,
                 scaled=settings.scaled_decode and not overlay,
             )
         except ImageError as error:

@@ -10,6 +10,7 @@ from fastapi.routing import APIRoute
 
 from quantrt.errors import InputError
 from quantrt.vision.decoders import Decoder
+from quantrt.vision.frames import raw_frame
 from quantrt.vision.tasks import Task
 from service.context import ServerContext, check_queue, run_jobs, start_deadline
 from service.errors import Cause, RequestError
@@ -26,7 +27,7 @@ from service.http.schemas import (
     served_tasks,
 )
 from service.http.uploads import curl_hint, extract_images, is_image_file
-from service.models.jobs import Content, ImageJob
+from service.models.jobs import Content, ImageJob, Upload
 from service.models.served import ServedModel
 
 
@@ -97,14 +98,18 @@ async def run_images(
     If `list_error` is given, a list of images is rejected with that message.
     """
     deadline = start_deadline(context, query.timeout_s)
-    found, unpacking_ms = await unpack_body(context, body, content_type)
-    is_list, images = isinstance(found, list), found if isinstance(found, list) else [found]
+    images: Sequence[Upload]
+    if query.raw:
+        images, is_list, unpacking_ms = [await _raw_frame(context, query, body)], False, 0.0
+    else:
+        found, unpacking_ms = await unpack_body(context, body, content_type)
+        is_list, images = isinstance(found, list), found if isinstance(found, list) else [found]
     if is_list and list_error:
         raise InputError(list_error)
 
     def describe_unreadable(index: int, error: Exception) -> str:
-        which = f"Image {index + 1}: " if is_list else ""
-        return f"{which}{error}{curl_hint(images[index], content_type)}"
+        which, image = f"Image {index + 1}: " if is_list else "", images[index]
+        return f"{which}{error}{curl_hint(image, content_type) if isinstance(image, bytes) else ''}"
 
     def make_jobs(served: ServedModel) -> Sequence[ImageJob]:
         shared = decoder_for(served, task.verb, query), query.format, context.settings, deadline
@@ -117,6 +122,13 @@ async def run_images(
     results = [job.future.result() for job in jobs]
     slowest = max(jobs, key=lambda job: job.watch.timing_ms["total"])
     return {"results": results} if is_list else results[0], slowest
+
+
+async def _raw_frame(context: ServerContext, query: ImageQuery, body: bytes) -> Upload:
+    assert query.raw and query.height and query.width
+    size_hw, max_pixels = (query.height, query.width), context.settings.max_pixels
+    read = partial(raw_frame, body, query.raw, size_hw, query.colorspace, max_pixels)
+    return await context.in_pool(read) if query.raw == "bgr" else read()  # The others are only views.
 
 
 async def unpack_body(

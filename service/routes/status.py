@@ -49,19 +49,17 @@ def status_routes(context: ServerContext) -> APIRouter:
 
 def probe_routes(context: ServerContext) -> APIRouter:
     router = APIRouter(tags=["status"], responses={503: {"description": "The check failed."}})
-    repository = context.repository
 
     @router.get("/v2/health/live")
     async def live() -> Response:
         """200 unless a device has failed permanently. It also answers during an engine build."""
-        alive = all(each.model.healthy for each in repository)
+        alive = context.is_live
         return json_reply({"live": alive}, 200 if alive else 503)
 
     @router.get("/v2/health/ready")
     async def ready() -> Response:
         """200 once startup is complete and a model is loaded, until shutdown begins."""
-        health = [each.model.healthy for each in repository]
-        serving = repository.started and not context.stopping.is_set() and bool(health) and all(health)
+        serving = context.is_ready
         return json_reply({"ready": serving}, 200 if serving else 503)
 
     return router

@@ -9,6 +9,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
 
 from quantrt.errors import InputError
+from quantrt.files import decode_text
 from quantrt.vision.tasks import Task
 from service.context import ServerContext
 from service.errors import Cause, RequestError
@@ -74,7 +75,7 @@ class _Stream:
             reader.cancel()
 
     async def send(self, message: dict[str, Any]) -> None:
-        await self._socket.send_text(orjson.dumps(message).decode())
+        await self._socket.send_text(decode_text(orjson.dumps(message)))
 
     def _check_request(self) -> tuple[Task, ImageQuery]:
         served = self._context.repository.find(*self._target)

@@ -32,7 +32,7 @@ def test_the_monitoring_profile_leads_from_the_server_to_the_dashboard():
     assert all(path.is_file() for path in files.values())
 
     (job,) = document("monitoring/prometheus.yaml")["scrape_configs"]
-    assert job["static_configs"] == [{"targets": [f"quantrt:{final_stage('jetpack6')['EXPOSE']}"]}]
+    assert job["static_configs"] == [{"targets": [f"quantrt:{final_stage('jetpack6')['EXPOSE'].split()[0]}"]}]
     (key,) = SERVICES["prometheus"]["configs"]
     assert key["target"] == f"/etc/prometheus/{job['authorization']['credentials_file']}"
     (source,) = document("monitoring/grafana-source.yaml")["datasources"]

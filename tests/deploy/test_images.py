@@ -23,7 +23,7 @@ def test_an_image_serves_on_its_own_backend_and_keeps_engines_in_its_volume(imag
 
     assert json.loads(stage["ENTRYPOINT"]) + json.loads(stage["CMD"]) == ["quantrt", "serve"]
     assert flags["backend"] == ("onnxruntime" if image == "cpu" else "tensorrt")
-    assert (flags["host"], flags["port"]) == ("0.0.0.0", int(stage["EXPOSE"]))
+    assert (flags["host"], f"{flags['port']} {flags['grpc_port']}") == ("0.0.0.0", stage["EXPOSE"])
     assert engine_folder(flags["engine_dir"]).is_relative_to(stage["VOLUME"])
     assert int(stage["USER"]) > 0
     assert f"--uid {stage['USER']} " in (DOCKER / "add-user.sh").read_text()

@@ -49,7 +49,7 @@ def test_it_fits_the_schema_of_kubernetes(resource):
 def test_the_probes_reach_the_server_with_no_key(pod, serve, tmp_path):
     client, _ = serve({"m": times(tmp_path / "m", 2)}, api_key="k")
     (container,) = pod["containers"]
-    (port,) = container["ports"]
+    port = container["ports"][0]
     probes = [container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")]
 
     assert port["containerPort"] == flags_of(container)["port"]

@@ -8,7 +8,7 @@ from quantrt.options import BackendChoice
 from service.context import open_context
 from service.http.connections import listen
 from service.models.discovery import BundleLocation, find_bundles
-from service.server import serving
+from service.server import open_grpc, serving
 from service.settings import ServerSettings
 
 
@@ -26,9 +26,11 @@ def serve():
         context.repository.start(found)
         listener = stack.enter_context(listen("127.0.0.1", 0))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        stack.enter_context(serving(context, listener))
+        grpc = open_grpc(context, listener)
+        running = stack.enter_context(ExitStack())
+        running.enter_context(serving(context, listener, grpc))
         client = httpx.Client(base_url=url, trust_env=False, verify=False, timeout=60)
-        client.server_context = context
+        client.server_context, client.grpc, client.stop_server = context, grpc, running.close
         return stack.enter_context(client), context.repository
 
     with ExitStack() as stack:

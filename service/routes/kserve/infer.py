@@ -12,7 +12,13 @@ from service.http.replies import model_headers
 from service.http.schemas import ERROR_REPLIES, JSON, model_paths
 from service.models.jobs import TensorJob
 from service.models.served import ServedModel
-from service.routes.kserve.protocol import HEADER_LENGTH, InferRequest, encode_reply, parse_request
+from service.routes.kserve.protocol import (
+    HEADER_LENGTH,
+    InferRequest,
+    check_outputs,
+    encode_reply,
+    parse_request,
+)
 from service.scheduling.scheduler import Deadline
 
 _SMALL_JSON_DIGITS = 4  # A header of under 10 kB is parsed sooner than a worker thread would wake.
@@ -96,8 +102,5 @@ def make_job(
     labels = manifest.spec.labels if manifest.spec else []
     encode = partial(encode_reply, fields, request.header, labels=labels, batched=served.joins_tensors)
     job = TensorJob(served, request.feeds, encode, deadline, parsing_ms)
-    names = [output.name for output in manifest.outputs]
-    wanted = [output.name for output in request.header.outputs or ()]
-    if not set(wanted) <= set(names) or len(set(wanted)) < len(wanted):
-        raise InputError(f"Ask for outputs once each, and only for the model's own: {', '.join(names)}.")
+    check_outputs(request.header, manifest.outputs)
     return job

@@ -11,10 +11,12 @@ from service.context import ServerContext
 from service.errors import RequestError
 from service.http.replies import json_reply
 from service.http.schemas import ERROR_REPLIES, model_paths
+from service.models.repository import ModelRepository
 from service.models.served import ServedModel
 from service.routes.kserve.protocol import datatype_of
 
 EXTENSIONS = ("binary_tensor_data", "classification", "model_configuration", "model_repository", "statistics")
+SERVER_METADATA = {"name": "quantrt", "version": __version__, "extensions": list(EXTENSIONS)}
 
 
 def metadata_routes(context: ServerContext) -> APIRouter:
@@ -22,11 +24,11 @@ def metadata_routes(context: ServerContext) -> APIRouter:
 
     @router.get("/v2")
     async def server_metadata() -> Response:
-        return json_reply({"name": "quantrt", "version": __version__, "extensions": EXTENSIONS})
+        return json_reply(SERVER_METADATA)
 
     @router.get("/v2/models/stats")  # Before /v2/models/{name}, which would match it.
     async def all_statistics() -> Response:
-        return json_reply(_statistics(list(repository)))
+        return json_reply(describe_usage(repository, None, None))
 
     def add(suffix: str, title: str, answer: Callable[[str, str | None], Response]) -> None:
         async def endpoint(request: Request) -> Response:
@@ -42,18 +44,10 @@ def metadata_routes(context: ServerContext) -> APIRouter:
             return json_reply({"name": name, "ready": False, "error": str(error)}, 400)  # As Triton does.
         return json_reply({"name": name, "ready": healthy}, 200 if healthy else 400)
 
-    def statistics(name: str, version: str | None) -> Response:
-        served = repository.find(name, version)
-        return json_reply(_statistics([served] if version else repository.versions(name)))
-
-    def metadata(name: str, version: str | None) -> Response:
-        served = repository.find(name, version)
-        return json_reply(_metadata(served, [served] if version else repository.versions(name)))
-
-    add("", "model_metadata", metadata)
+    add("", "model_metadata", lambda *target: json_reply(describe_model(repository, *target)))
     add("/ready", "model_ready", ready)
-    add("/config", "model_config", lambda *target: json_reply(_config(repository.find(*target))))
-    add("/stats", "model_statistics", statistics)
+    add("/config", "model_config", lambda *target: json_reply(describe_config(repository.find(*target))))
+    add("/stats", "model_statistics", lambda *target: json_reply(describe_usage(repository, *target)))
     return router
 
 
@@ -61,11 +55,14 @@ def _platform(served: ServedModel) -> str:
     return "onnxruntime_onnx" if served.model.backend.on_cpu else "tensorrt_plan"
 
 
-def _metadata(served: ServedModel, versions: Sequence[ServedModel]) -> dict[str, Any]:
+def describe_model(repository: ModelRepository, name: str, version: str | None) -> dict[str, Any]:
     def described(tensors: Sequence[TensorSpec]) -> list[dict[str, Any]]:
-        return [{"name": one.name, "datatype": datatype_of(one.dtype), "shape": one.shape} for one in tensors]
+        return [
+            {"name": one.name, "datatype": datatype_of(one.dtype), "shape": [*one.shape]} for one in tensors
+        ]
 
-    manifest = served.model.bundle.manifest
+    served = repository.find(name, version)
+    manifest, versions = served.model.bundle.manifest, [served] if version else repository.versions(name)
     return {
         "name": served.name,
         "versions": [each.location.number for each in versions],
@@ -75,14 +72,14 @@ def _metadata(served: ServedModel, versions: Sequence[ServedModel]) -> dict[str,
     }
 
 
-def _config(served: ServedModel) -> dict[str, Any]:
+def describe_config(served: ServedModel) -> dict[str, Any]:
     """As in Triton, `dims` leaves the batch out where `max_batch_size` is above 0."""
     manifest, batched = served.model.bundle.manifest, served.joins_tensors
     layout = manifest.spec.preprocess.layout if manifest.spec else None
 
     def described(tensor: TensorSpec) -> dict[str, Any]:
         dims = tensor.shape[1:] if batched else tensor.shape
-        return {"name": tensor.name, "data_type": f"TYPE_{datatype_of(tensor.dtype)}", "dims": dims}
+        return {"name": tensor.name, "data_type": f"TYPE_{datatype_of(tensor.dtype)}", "dims": list(dims)}
 
     form = {"format": f"FORMAT_{layout if layout and batched else 'NONE'}", "optional": False}
     return {
@@ -96,7 +93,12 @@ def _config(served: ServedModel) -> dict[str, Any]:
     }
 
 
-def _statistics(models: Sequence[ServedModel]) -> dict[str, Any]:
+def describe_usage(repository: ModelRepository, name: str | None, version: str | None) -> dict[str, Any]:
+    """Return the statistics of one version, of all versions of a model, or of all models."""
+    models = list(repository)
+    if name is not None:
+        served = repository.find(name, version)
+        models = [served] if version else repository.versions(name)
     return {
         "model_stats": [
             {"name": each.name, "version": each.location.number, **each.scheduler.usage.to_dict()}

@@ -1,7 +1,7 @@
 """Reading inference requests and writing replies: JSON, followed by the bytes of binary tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -10,6 +10,7 @@ import orjson
 from pydantic import BaseModel, Field, SkipValidation, ValidationError
 
 from quantrt.errors import InputError, describe_invalid
+from quantrt.files import decode_text
 from quantrt.tensors import FREE, Array, Tensors, TensorSpec, show_shape
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -72,16 +73,32 @@ def parse_request(body: bytes, header_length: str | None, inputs: Sequence[Tenso
         header = _header_for_bare_tensor(len(body), inputs)
     else:
         header = _parse_header(body[:split])
-    feeds, rest = {}, memoryview(body)[split:]
+    blobs, rest = [], memoryview(body)[split:]
     for tensor in header.inputs:
-        if tensor.name in feeds:
-            raise InputError(f"The input '{tensor.name[:80]}' is given twice.")
         size = tensor.parameters.binary_data_size
-        feeds[tensor.name] = _array(tensor, None if size is None else rest[:size])
-        rest, tensor.data = rest[size or 0 :], None
+        blobs.append(None if size is None else rest[:size])
+        rest = rest[size or 0 :]
+    request = read_inputs(header, blobs)
     if len(rest):
         raise InputError(f"{len(rest)} bytes follow the last tensor. Check each binary_data_size.")
+    return request
+
+
+def read_inputs(header: InferHeader, blobs: Sequence[memoryview | None]) -> InferRequest:
+    """Make each input an array, from its bytes in `blobs` or else from its `data`."""
+    feeds = {}
+    for tensor, blob in zip(header.inputs, blobs, strict=True):
+        if tensor.name in feeds:
+            raise InputError(f"The input '{tensor.name[:80]}' is given twice.")
+        feeds[tensor.name], tensor.data = _array(tensor, blob), None
     return InferRequest(header, feeds)
+
+
+def check_outputs(header: InferHeader, outputs: Sequence[TensorSpec]) -> None:
+    names = [output.name for output in outputs]
+    wanted = [output.name for output in header.outputs or ()]
+    if not set(wanted) <= set(names) or len(set(wanted)) < len(wanted):
+        raise InputError(f"Ask for outputs once each, and only for the model's own: {', '.join(names)}.")
 
 
 def _split_point(body: bytes, header_length: str | None) -> int:
@@ -96,11 +113,16 @@ def _split_point(body: bytes, header_length: str | None) -> int:
 
 def _parse_header(text: bytes) -> InferHeader:
     try:
-        header = InferHeader.model_validate(orjson.loads(text.removeprefix(b"\xef\xbb\xbf")))
-    except orjson.JSONDecodeError as error:
+        return validate_header(orjson.loads(decode_text(text)))
+    except (orjson.JSONDecodeError, UnicodeDecodeError) as error:
         raise InputError(
             f"The request is not valid JSON ({error}). Binary data needs {HEADER_LENGTH}."
         ) from None
+
+
+def validate_header(fields: object) -> InferHeader:
+    try:
+        header = InferHeader.model_validate(fields)
     except ValidationError as error:
         raise InputError(f"The request is invalid: {describe_invalid(error)}.") from None
     tensors: list[_Input | RequestedOutput] = [*header.inputs, *(header.outputs or ())]
@@ -174,17 +196,10 @@ def encode_reply(
     """Return the body, and the length of its JSON part if binary tensors follow that."""
     entries: list[dict[str, Any]] = []
     blobs = []
-    for wanted in header.outputs or [RequestedOutput(name=name) for name in outputs]:
-        values, own = outputs[wanted.name], wanted.parameters
-        if own.classification:
-            values = _top_classes(values, own.classification, labels, batched=batched)
-        entry: dict[str, Any] = {
-            "name": wanted.name,
-            "datatype": datatype_of(values.dtype.name),
-            "shape": values.shape,
-        }
+    for wanted, entry, values in select_outputs(header, outputs, labels, batched=batched):
+        own = wanted.parameters
         if header.parameters.binary_data_output if own.binary_data is None else own.binary_data:
-            blobs.append(_as_bytes(values))
+            blobs.append(tensor_bytes(values))
             entries.append(entry | {"parameters": {"binary_data_size": len(blobs[-1])}})
         else:
             entries.append(entry | {"data": values.ravel().tolist()})
@@ -195,7 +210,19 @@ def encode_reply(
     return b"".join([text, *blobs]), len(text)
 
 
-def _as_bytes(values: Array) -> bytes | memoryview:
+def select_outputs(
+    header: InferHeader, outputs: Tensors, labels: Sequence[str], *, batched: bool
+) -> Iterator[tuple[RequestedOutput, dict[str, Any], Array]]:
+    """Yield each output that the request asks for, with its description and its values."""
+    for wanted in header.outputs or [RequestedOutput(name=name) for name in outputs]:
+        values = outputs[wanted.name]
+        if count := wanted.parameters.classification:
+            values = _top_classes(values, count, labels, batched=batched)
+        entry = {"name": wanted.name, "datatype": datatype_of(values.dtype.name), "shape": values.shape}
+        yield wanted, entry, values
+
+
+def tensor_bytes(values: Array) -> bytes | memoryview:
     if values.dtype != object:
         return values.ravel().view(np.uint8).data
     texts = [str(text).encode() for text in values.ravel()]

@@ -23,8 +23,7 @@ def repository_routes(context: ServerContext) -> APIRouter:
     async def index(request: Request) -> Response:
         """Every version under the server's paths. The body `{"ready": true}` keeps the loaded ones."""
         only_ready = (await _options(context, request)).get("ready")
-        entries = await asyncio.to_thread(lambda: list(_index(context)))
-        return json_reply([each for each in entries if each["state"] == "READY" or not only_ready])
+        return json_reply(await list_versions(context, only_ready=bool(only_ready)))
 
     @router.post("/models/{name}/load")
     async def load(request: Request, name: str) -> Response:
@@ -39,19 +38,28 @@ def repository_routes(context: ServerContext) -> APIRouter:
     return router
 
 
+async def list_versions(context: ServerContext, *, only_ready: bool) -> list[dict[str, str]]:
+    entries = await asyncio.to_thread(lambda: list(_index(context)))
+    return [each for each in entries if each["state"] == "READY" or not only_ready]
+
+
 async def _change(context: ServerContext, request: Request, change: Callable[[], None]) -> Response:
+    await change_models(context, (await _options(context, request)).get("parameters") or {}, change)
+    return Response()
+
+
+async def change_models(context: ServerContext, parameters: object, change: Callable[[], None]) -> None:
+    """Run a load or an unload, if the settings and the request's `parameters` allow it."""
     if not context.settings.allow_load:
         raise RequestError(
             Cause.FORBIDDEN, "Loading and unloading are disabled. Start the server with --allow-load."
         )
-    parameters = (await _options(context, request)).get("parameters") or {}
     if not isinstance(parameters, dict) or set(parameters) - {"unload_dependents"}:
         raise InputError("A request cannot carry a config or files. Put a bundle under the server's paths.")
     try:
         await asyncio.wrap_future(context.loader.submit(change))
     except VerdictError as error:
         raise InputError(str(error)) from None
-    return Response()
 
 
 async def _options(context: ServerContext, request: Request) -> dict[str, Any]:
