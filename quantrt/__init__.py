@@ -19,7 +19,14 @@ if TYPE_CHECKING:
     from quantrt.bundle import Bundle
     from quantrt.options import BackendChoice
     from quantrt.runtime.model import Model, Prediction
-    from quantrt.vision.results import Classification, Detections, Instances, Segmentation
+    from quantrt.vision.results import (
+        Classification,
+        Detections,
+        Instances,
+        Poses,
+        RotatedBoxes,
+        Segmentation,
+    )
 
 # ONNX Runtime reads this once, at import; its Python switch can come too late.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -34,8 +41,10 @@ __all__ = [
     "Instances",
     "MachineError",
     "Model",
+    "Poses",
     "Prediction",
     "QuantrtError",
+    "RotatedBoxes",
     "Segmentation",
     "VerdictError",
     "__version__",
@@ -47,7 +56,10 @@ __all__ = [
 _LAZY = {
     "Bundle": "quantrt.bundle",
     **dict.fromkeys(["Model", "Prediction"], "quantrt.runtime.model"),
-    **dict.fromkeys(["Classification", "Detections", "Instances", "Segmentation"], "quantrt.vision.results"),
+    **dict.fromkeys(
+        ["Classification", "Detections", "Instances", "Poses", "RotatedBoxes", "Segmentation"],
+        "quantrt.vision.results",
+    ),
 }
 
 

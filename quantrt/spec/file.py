@@ -13,6 +13,7 @@ from quantrt.errors import InputError, describe_invalid
 from quantrt.files import read_text
 from quantrt.spec import Spec
 from quantrt.spec.labels import read_labels
+from quantrt.vision.decoders.decoded import Boxes
 from quantrt.vision.preprocess import Preprocess
 from quantrt.vision.tasks import decoder_class
 
@@ -78,7 +79,7 @@ def read_spec(config: Path | None = None, preset: str | None = None, *, where: s
         spec = Spec.model_validate(fields)
     except ValidationError as error:
         raise InputError(f"In {where}, {describe_invalid(error)}. See docs/specs.md.") from error
-    return SpecDraft(spec, usual_labels, tuple(usual_size) if usual_size else None)
+    return SpecDraft(_with_background(spec), usual_labels, tuple(usual_size) if usual_size else None)
 
 
 def spec_text(spec: Table) -> str:
@@ -99,6 +100,17 @@ def holds_spec(path: Path, text: str) -> bool:
         return _read_toml(path) == tomllib.loads(text)
     except InputError:
         return False
+
+
+def _with_background(spec: Spec) -> Spec:
+    """Apply what the labels say about the background: its column of scores, or that it has no name."""
+    if spec.task == "segmentation" and len(spec.labels) == 1:
+        return spec.model_copy(update={"labels": ["background", *spec.labels]})
+    names = [label.strip("_<>[] ").lower() for label in spec.labels]
+    if isinstance(spec.decoder, Boxes) and spec.decoder.background_class is None and "background" in names:
+        decoder = spec.decoder.model_copy(update={"background_class": names.index("background")})
+        return spec.model_copy(update={"decoder": decoder})
+    return spec
 
 
 def _rounded(value: Any) -> Any:

@@ -1,7 +1,8 @@
-"""Drawing boxes, masks and legends on an image."""
+"""Drawing boxes, keypoints, masks and legends on an image."""
 
 import colorsys
 import io
+import itertools
 from collections.abc import Iterable, Sequence
 
 import cv2
@@ -11,6 +12,11 @@ from PIL import Image, ImageDraw, ImageFont
 from quantrt.tensors import Array
 
 Colour = tuple[int, int, int]
+
+# Lines through COCO's 17 keypoints: the face, the arms, the legs, and the two sides of the trunk.
+_COCO_KEYPOINTS = 17
+_COCO_LIMBS = ((3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11), (6, 12))
+_VISIBLE = 0.5
 
 
 def to_jpeg(rgb: Array) -> bytes:
@@ -45,6 +51,33 @@ def draw_boxes(rgb: Array, boxes_xyxy: Array, tags: Sequence[tuple[int, str]]) -
     for box, (class_id, text) in reversed(list(zip(boxes_xyxy.tolist(), tags, strict=True))):
         ImageDraw.Draw(image).rectangle(box, outline=_colour(class_id), width=height // 6)
         _tag(image, box[0], box[1] - height - 4, text, _colour(class_id))
+    return np.asarray(image)
+
+
+def draw_polygons(rgb: Array, polygons: Array, tags: Sequence[tuple[int, str]]) -> Array:
+    """Draw each [corners, 2] polygon with its (class id, text) tag at its highest corner."""
+    image = Image.fromarray(rgb)
+    height, reach = _text_height(image), 4 * max(image.size)
+    for corners, (class_id, text) in reversed(list(zip(polygons.clip(-reach, reach), tags, strict=True))):
+        ring = np.vstack([corners, corners[:1]]).ravel().tolist()
+        ImageDraw.Draw(image).line(ring, fill=_colour(class_id), width=height // 6)
+        left, top = corners[corners[:, 1].argmin()].tolist()
+        _tag(image, left, top - height - 4, text, _colour(class_id))
+    return np.asarray(image)
+
+
+def draw_keypoints(rgb: Array, keypoints: Array) -> Array:
+    """Draw the visible ones of [n, keypoints, 3] keypoints. Sets of 17 are joined as COCO's skeleton."""
+    image = Image.fromarray(rgb)
+    pen, width = ImageDraw.Draw(image), _text_height(image) // 6
+    for points in keypoints.tolist():
+        for number, limb in enumerate(_COCO_LIMBS if len(points) == _COCO_KEYPOINTS else ()):
+            for start, end in itertools.pairwise(points[index] for index in limb):
+                if min(start[2], end[2]) > _VISIBLE:
+                    pen.line((*start[:2], *end[:2]), fill=_colour(1 + number), width=width)
+        for number, (x, y, score) in enumerate(points):
+            if score > _VISIBLE:
+                pen.ellipse((x - width, y - width, x + width, y + width), fill=_colour(1 + number))
     return np.asarray(image)
 
 

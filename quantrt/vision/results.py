@@ -1,7 +1,7 @@
 """What a model found in one image, in that image's pixels, with its JSON and its drawing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cv2
@@ -9,7 +9,8 @@ import numpy as np
 
 from quantrt.console import count
 from quantrt.tensors import Array
-from quantrt.vision.draw import draw_boxes, draw_legend, tint
+from quantrt.vision.draw import draw_boxes, draw_keypoints, draw_legend, draw_polygons, tint
+from quantrt.vision.geometry import polygon_iou
 from quantrt.vision.masks import encode_classes, label_png
 from quantrt.vision.preprocess import Framing
 
@@ -73,6 +74,14 @@ class Detections(Result):
 
     def __getitem__(self, rows: Array | slice) -> "Detections":
         return Detections(self.boxes_xyxy[rows], self.scores[rows], self.class_ids[rows])
+
+    def overlaps(self, other: "Detections") -> Array:
+        """Return the IoU of each box with each box of `other`, as [n, m]."""
+        return paired_iou(self.boxes_xyxy[:, None], other.boxes_xyxy[None])
+
+    def in_image(self, framing: Framing) -> "Detections":
+        """Map the detections from the pixels of the model's input to those of the image."""
+        return replace(self, boxes_xyxy=framing.to_image(self.boxes_xyxy))
 
     def to_dict(self, labels: Sequence[str]) -> dict[str, Any]:
         boxes = self.boxes_xyxy.astype(np.float64).round(2).tolist()
@@ -191,6 +200,76 @@ class Instances(Detections):
 
 
 @dataclass(frozen=True, eq=False)
+class Poses(Detections):
+    """Detections that each have keypoints, such as a person's joints or a face's landmarks.
+
+    Args:
+        keypoints: [n, keypoints, 3] x and y in the image's pixels, and a score from 0 to 1.
+    """
+
+    keypoints: Array
+
+    def __getitem__(self, rows: Array | slice) -> "Poses":
+        return Poses(self.boxes_xyxy[rows], self.scores[rows], self.class_ids[rows], self.keypoints[rows])
+
+    def in_image(self, framing: Framing) -> "Poses":
+        keypoints = np.nan_to_num(self.keypoints)
+        keypoints[..., :2] = _points_in_image(keypoints[..., :2], framing).clip(0, framing.image_hw[::-1])
+        return Poses(framing.to_image(self.boxes_xyxy), self.scores, self.class_ids, keypoints)
+
+    def to_dict(self, labels: Sequence[str]) -> dict[str, Any]:
+        reply, exact = super().to_dict(labels), self.keypoints.astype(np.float64)
+        rounded = np.dstack([exact[..., :2].round(2), exact[..., 2:].round(5)])
+        for detection, keypoints in zip(reply["detections"], rounded.tolist(), strict=True):
+            detection["keypoints"] = keypoints
+        return reply
+
+    def draw(self, rgb: Array, labels: Sequence[str]) -> Array:
+        return draw_keypoints(super().draw(rgb, labels), self.keypoints)
+
+    def resized(self, factor: float, size_wh: tuple[int, int]) -> "Poses":
+        keypoints = self.keypoints * (factor, factor, 1)
+        return Poses(self.boxes_xyxy * factor, self.scores, self.class_ids, keypoints)
+
+
+@dataclass(frozen=True, eq=False)
+class RotatedBoxes(Detections):
+    """Detections whose boxes are turned. `boxes_xyxy` holds the upright box around each, cut to the image.
+
+    Args:
+        corners: [n, 4, 2] x and y in the image's pixels, clockwise. They may lie outside the image.
+    """
+
+    corners: Array
+
+    def __getitem__(self, rows: Array | slice) -> "RotatedBoxes":
+        return RotatedBoxes(
+            self.boxes_xyxy[rows], self.scores[rows], self.class_ids[rows], self.corners[rows]
+        )
+
+    def overlaps(self, other: Detections) -> Array:
+        if isinstance(other, RotatedBoxes):
+            return polygon_iou(self.corners, other.corners)
+        return super().overlaps(other)
+
+    def in_image(self, framing: Framing) -> "RotatedBoxes":
+        corners = _points_in_image(np.nan_to_num(self.corners, posinf=0, neginf=0), framing)
+        return RotatedBoxes(framing.to_image(self.boxes_xyxy), self.scores, self.class_ids, corners)
+
+    def to_dict(self, labels: Sequence[str]) -> dict[str, Any]:
+        reply, rounded = super().to_dict(labels), self.corners.astype(np.float64).round(2)
+        for detection, corners in zip(reply["detections"], rounded.tolist(), strict=True):
+            detection["corners"] = corners
+        return reply
+
+    def draw(self, rgb: Array, labels: Sequence[str]) -> Array:
+        return draw_polygons(rgb, self.corners, _scored_labels(self.class_ids, self.scores, labels))
+
+    def resized(self, factor: float, size_wh: tuple[int, int]) -> "RotatedBoxes":
+        return RotatedBoxes(self.boxes_xyxy * factor, self.scores, self.class_ids, self.corners * factor)
+
+
+@dataclass(frozen=True, eq=False)
 class Classification(Result):
     """The top classes as parallel arrays, the highest score first.
 
@@ -212,6 +291,10 @@ class Classification(Result):
 
     def draw(self, rgb: Array, labels: Sequence[str]) -> Array:
         return draw_legend(rgb, _scored_labels(self.class_ids[:10], self.scores[:10], labels))
+
+
+def _points_in_image(points_xy: Array, framing: Framing) -> Array:
+    return np.asarray((points_xy - np.array(framing.offset_xy)) / framing.factor_xy, np.float32)
 
 
 def _scored_labels(class_ids: Array, scores: Array, labels: Sequence[str]) -> list[tuple[int, str]]:

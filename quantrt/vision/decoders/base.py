@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, ClassVar, Literal
 
@@ -33,6 +32,8 @@ class Decoder(BaseModel):
     task: ClassVar[str]
     # Whether an output row stands for the same place in every image. Sorted or selected rows do not.
     rows_line_up: ClassVar[bool] = True
+    # Whether the outputs of a batch can be cut along their first axis, if they have a batch axis.
+    splits_by_image: ClassVar[bool] = True
     # Whether an engine may replace the first output's logits by their argmax. If so, it has a `layout` field.
     takes_label_map: ClassVar[bool] = False
 
@@ -83,18 +84,25 @@ class BoxDecoder(Decoder):
         found = self.candidates(outputs, framing.input_hw)
         if self.classes is not None:
             found = found[np.isin(found.class_ids, self.classes)]
-        found = replace(found, boxes_xyxy=framing.to_image(found.boxes_xyxy))
+        found = found.in_image(framing)
         # This also drops boxes that lie wholly in the padding, and NaNs.
         left, top, right, bottom = found.boxes_xyxy.T
         found = found[(right > left) & (bottom > top)]
         found = found[np.argsort(-found.scores, kind="stable")[:MAX_CANDIDATES]]
-        if not len(found):
-            return found
+        if len(found) > 1 and (threshold := self._nms_threshold(outputs, framing.input_hw)) < 1:
+            found = found[self._suppress(found, threshold)]
+        return found[: self.max_detections]
+
+    def _nms_threshold(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> float:
+        return self.iou_threshold
+
+    def _suppress(self, found: Detections, iou_threshold: float) -> Array:
+        """Return the rows that per-class NMS keeps. `found` is sorted by score."""
         xywh = np.hstack([found.boxes_xyxy[:, :2], found.boxes_xyxy[:, 2:] - found.boxes_xyxy[:, :2]])
         kept = cv2.dnn.NMSBoxesBatched(
-            xywh.tolist(), found.scores.tolist(), found.class_ids.tolist(), 0, self.iou_threshold
+            xywh.tolist(), found.scores.tolist(), found.class_ids.tolist(), 0, iou_threshold
         )
-        return found[np.asarray(kept, np.intp).ravel()[: self.max_detections]]
+        return np.asarray(kept, np.intp).ravel()
 
 
 def from_centres(centres_xy: Array, sizes_wh: Array, scores: Array, class_ids: Array) -> Detections:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import lru_cache
 from typing import Annotated, Literal
 
@@ -23,7 +23,7 @@ from quantrt.vision.results import Detections
 
 
 @dataclass(frozen=True)
-class _Level:
+class Level:
     """The outputs for one stride, each with a row for every anchor of every cell."""
 
     stride: int
@@ -31,6 +31,7 @@ class _Level:
     scores: Array
     boxes: Array
     objectness: Array | None
+    after_boxes: list[Array]
 
 
 class Cells(BoxDecoder):
@@ -70,10 +71,17 @@ class Cells(BoxDecoder):
                 rows, class_ids = np.arange(len(table)), table.argmax(axis=1)
             else:
                 rows, class_ids = np.divmod(np.flatnonzero(table > self.score_threshold), table.shape[1])
-            parts.append((self._corners(level, rows), table[rows, class_ids], class_ids))
-        return Detections(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
+            parts.append(self._detections(level, rows, table[rows, class_ids], class_ids))
+        columns = ([getattr(part, field.name) for part in parts] for field in fields(parts[0]))
+        return type(parts[0])(*map(np.concatenate, columns))
 
-    def _corners(self, level: _Level, rows: Array) -> Array:
+    def _detections(self, level: Level, rows: Array, scores: Array, class_ids: Array) -> Detections:
+        return Detections(self._corners(level, rows), scores, class_ids)
+
+    def _widths_after_boxes(self) -> list[int]:
+        return []
+
+    def _corners(self, level: Level, rows: Array) -> Array:
         points, raw = level.cells_xy[rows] + self.cell_offset, level.boxes[rows]
         if self.bins > 1:
             raw = softmax(raw.reshape(-1, 4, self.bins)) @ np.arange(self.bins)
@@ -82,10 +90,10 @@ class Cells(BoxDecoder):
             return np.hstack([centres - halves, centres + halves]) * level.stride
         return np.hstack([points - raw[:, :2], points + raw[:, 2:]]) * level.stride
 
-    def _levels(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> list[_Level]:
+    def _levels(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> list[Level]:
         grids = [_cells(input_hw, stride, self.anchors_per_cell) for stride in self.strides]
         # What follows the scores, by its width.
-        widths = [1] * self.objectness + [4 * self.bins]
+        widths = [1] * self.objectness + [4 * self.bins, *self._widths_after_boxes()]
         levels = []
         for stride, cells, tables in zip(
             self.strides, grids, self._tables(outputs, grids, widths), strict=False
@@ -98,7 +106,7 @@ class Cells(BoxDecoder):
                     parts.insert(0, tables.pop(places[-1]))
             if len(parts) == len(widths) and len(tables) == 1:
                 objectness = parts.pop(0) if self.objectness else None
-                levels.append(_Level(stride, cells, tables[0], parts[0], objectness))
+                levels.append(Level(stride, cells, tables[0], parts[0], objectness, parts[1:]))
         if len(levels) != len(grids) or len({level.scores.shape[1] for level in levels}) != 1:
             raise self._shape_error(outputs, grids, widths)
         return levels

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
+from pydantic import NonNegativeInt, field_validator
 
 from quantrt.errors import InputError
 from quantrt.tensors import Array
@@ -12,6 +14,7 @@ from quantrt.vision.decoders.base import BoxDecoder, Fraction
 from quantrt.vision.results import Detections
 
 Role = Literal["boxes", "scores", "classes", "count", "unused"]
+Column = Literal["image", "box", "score", "class", "unused"]
 
 # In this order, since "num_boxes" is a count and "class_scores" are scores.
 _NAMED: dict[Role, str] = {
@@ -19,8 +22,20 @@ _NAMED: dict[Role, str] = {
     "count": "num|count|valid",
     "scores": "score|conf",
     "classes": "class|label|categor",
-    "boxes": "box|location",
+    "boxes": "box|location|dets",
 }
+
+# By the width of a row, the orders that exporters use. The usual one is first.
+_COLUMN_ORDERS: dict[int, tuple[tuple[Column, ...], ...]] = {
+    6: (("box", "score", "class"), ("box", "class", "score"), ("class", "score", "box")),
+    7: (
+        ("image", "box", "class", "score"),
+        ("image", "box", "score", "class"),
+        ("image", "class", "score", "box"),
+    ),
+}
+_YOLO_STRIDES = ((16, 32), (8, 16, 32), (4, 8, 16, 32), (8, 16, 32, 64))
+_YOLO_IOU_THRESHOLD = 0.45
 
 
 class _Decoded(BoxDecoder):
@@ -39,49 +54,139 @@ class Boxes(_Decoded):
     """Boxes [batch, n, 4] or [batch, n, 1, 4], and a score for each class [batch, n, classes]."""
 
     type: str = "boxes"
+    # "joined" is one output of [batch, n, 4 + classes].
+    heads: Literal["separate", "joined"] = "separate"
+    # The column that means "no object". The other classes keep their ids.
+    background_class: NonNegativeInt | None = None
 
     def count_classes(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> int:
-        return int(self._parts(outputs)[1].shape[1])
+        classes = int(self._parts(outputs)[1].shape[1])
+        if self.background_class is not None and classes <= max(self.background_class, 1):
+            expected = f"scores for the background, in column {self.background_class}, and for other classes"
+            raise self.misfit(outputs, expected, "Check background_class under [decoder].")
+        return classes
 
     def candidates(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> Detections:
         boxes, table = self._parts(outputs)
+        if self.background_class is not None:
+            table = np.where(np.arange(table.shape[1]) == self.background_class, -1, table)
         scores = table.max(axis=1)
         kept = np.flatnonzero(scores > self.score_threshold)
         return Detections(self._corners(boxes[kept], input_hw), scores[kept], table[kept].argmax(axis=1))
 
     def _parts(self, outputs: Sequence[Array]) -> tuple[Array, Array]:
+        if self.heads == "joined":
+            if len(outputs) != 1 or outputs[0].ndim != 3 or not 4 < outputs[0].shape[2] < outputs[0].shape[1]:
+                raise self.misfit(outputs, "one output of [batch, n, 4 + classes]")
+            return outputs[0][0, :, :4], outputs[0][0, :, 4:]
         for boxes, scores in (outputs, outputs[::-1]) if len(outputs) == 2 else ():
             if scores.ndim == 3 and boxes.shape in ((*scores.shape[:2], 4), (*scores.shape[:2], 1, 4)):
                 return boxes[0].reshape(-1, 4), scores[0]
         raise self.misfit(outputs, "boxes [batch, n, 4] and scores [batch, n, classes]")
 
 
+class QueryScores(Boxes):
+    """[batch, queries, 4 + classes] from a transformer, which ranks its queries and needs no NMS."""
+
+    rows_line_up = False
+
+    type: str = "queries"
+    heads: Literal["separate", "joined"] = "joined"
+    iou_threshold: Fraction = 1.0
+
+
 class Rows(_Decoded):
-    """[batch, n, 6] of box, score and class, or YOLOv7's [n, 7] of image, box, class and score."""
+    """[batch, n, 6] or [n, 6] rows of a box, a score and a class; or [n, 7], with the image's index first.
+
+    A second output, if it is one number for each image, counts the valid rows.
+    """
 
     rows_line_up = False
 
     type: str = "rows"
-    iou_threshold: Fraction = 1.0  # The model has applied its own.
+    # None applies no NMS, unless there is a row for every cell, which shows that the model applied none.
+    iou_threshold: Fraction | None = None  # type: ignore[assignment]
+    # What the columns hold; "box" is four of them. If empty, the values show which usual order it is.
+    columns: tuple[Column, ...] = ()
+
+    @field_validator("columns")
+    @classmethod
+    def _each_column_once(cls, columns: tuple[Column, ...]) -> tuple[Column, ...]:
+        needed: tuple[Column, ...] = ("box", "score", "class")
+        if columns and (any(columns.count(name) != 1 for name in needed) or columns.count("image") > 1):
+            raise ValueError('name "box", "score" and "class" once each, and "image" at most once')
+        return columns
+
+    @property
+    def _row_width(self) -> int:
+        return len(self.columns) + 3 if self.columns else 6
 
     def count_classes(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> None:
-        if len(outputs) != 1 or (outputs[0].ndim, *outputs[0].shape[-1:]) not in ((3, 6), (2, 7)):
-            raise self.misfit(outputs, "one output of [batch, n, 6] or [n, 7]")
+        self._table(outputs)
 
     def candidates(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> Detections:
-        (table,) = outputs
-        table = table[0] if table.ndim == 3 else table[table[:, 0] == 0][:, [1, 2, 3, 4, 6, 5]]
-        return self.select(table, input_hw)[0]
+        return self.select(self._table(outputs), input_hw)[0]
 
     def select(self, table: Array, input_hw: tuple[int, int]) -> tuple[Detections, Array]:
         """Return the candidates, and their row indices in `table`."""
-        kept = np.flatnonzero((table[:, 4] > self.score_threshold) & (table[:, 5] >= 0))
-        rows = table[kept]
-        return Detections(self._corners(rows[:, :4], input_hw), rows[:, 4], _to_class_ids(rows[:, 5])), kept
+        at = _places(self.columns or _column_order(table))
+        scores, classes = table[:, at["score"]], table[:, at["class"]]
+        own = table[:, at["image"]] == 0 if "image" in at else True
+        kept = np.flatnonzero((scores > self.score_threshold) & (classes >= 0) & own)
+        boxes = self._corners(table[kept, at["box"] : at["box"] + 4], input_hw)
+        return Detections(boxes, scores[kept], _to_class_ids(classes[kept])), kept
+
+    def _nms_threshold(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> float:
+        if self.iou_threshold is not None:
+            return self.iou_threshold
+        unselected = any(out.ndim == 3 and out.shape[1] in _cell_counts(input_hw) for out in outputs)
+        return _YOLO_IOU_THRESHOLD if unselected else 1.0
+
+    def _table(self, outputs: Sequence[Array]) -> Array:
+        table, *counts = sorted(outputs, key=np.ndim, reverse=True)
+        width = self._row_width
+        forms = ((3, width), (2, width), *(() if self.columns else ((2, 7),)))
+        has_count = (
+            len(counts) == 1 and counts[0].dtype.kind == "i" and counts[0].ndim == 1 and counts[0].size
+        )
+        if (table.ndim, *table.shape[-1:]) not in forms or (counts and not has_count):
+            expected = f"one output of [batch, n, {width}] or [n, {width if self.columns else 7}]"
+            raise self.misfit(outputs, expected, "Choose another preset, or set columns under [decoder].")
+        return (table[0] if table.ndim == 3 else table)[: max(counts[0][0], 0) if counts else None]
+
+
+class NmsIndices(_Decoded):
+    """What ONNX's NonMaxSuppression takes and gives: boxes, scores and the indices that it selected."""
+
+    rows_line_up = False
+    splits_by_image = False
+
+    type: str = "nms-indices"
+    iou_threshold: Fraction = 1.0
+
+    def count_classes(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> int:
+        return len(self._parts(outputs)[1])
+
+    def candidates(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> Detections:
+        boxes, table, indices = self._parts(outputs)
+        _, class_ids, rows = indices[((indices >= 0) & (indices < (1, *table.shape))).all(axis=1)].T
+        found = Detections(self._corners(boxes[rows], input_hw), table[class_ids, rows], class_ids)
+        return found[found.scores > self.score_threshold]
+
+    def _parts(self, outputs: Sequence[Array]) -> tuple[Array, Array, Array]:
+        tables = [out for out in outputs if out.dtype.kind == "f" and out.ndim == 3]
+        indices = [out for out in outputs if out.dtype.kind == "i" and out.shape[-1:] == (3,)]
+        for boxes, scores in (tables, tables[::-1]) if (len(tables), len(indices)) == (2, 1) else ():
+            if boxes.shape[1:] == (scores.shape[2], 4):
+                return boxes[0], scores[0], indices[0].reshape(-1, 3)
+        raise self.misfit(outputs, "boxes [batch, n, 4], scores [batch, classes, n] and indices [kept, 3]")
 
 
 class Final(_Decoded):
-    """Final boxes, scores and classes as separate outputs, with or without a batch axis and a count."""
+    """Final boxes, scores and classes as separate outputs, with or without a batch axis and a count.
+
+    With no output for the scores, they are the fifth column of the boxes, as in MMDeploy's `dets`.
+    """
 
     rows_line_up = False
 
@@ -112,11 +217,15 @@ class Final(_Decoded):
         return Detections(self._corners(boxes[kept], input_hw), scores[kept], _to_class_ids(classes[kept]))
 
     def _parts(self, outputs: Sequence[Array]) -> tuple[Array, Array, Array, float]:
-        needed: tuple[Role, ...] = ("boxes", "scores", "classes")
-        if len(self.outputs) != len(outputs) or any(self.outputs.count(role) != 1 for role in needed):
+        if len(self.outputs) != len(outputs):
             raise self._roles_error(outputs)
         by_role = dict(zip(self.outputs, outputs, strict=True))
-        boxes, scores, classes = (by_role[role] for role in needed)
+        needed: list[Role] = ["boxes", "classes", "scores"]
+        if "scores" not in by_role and "boxes" in by_role and by_role["boxes"].shape[-1:] == (5,):
+            by_role[needed.pop()], by_role["boxes"] = by_role["boxes"][..., 4], by_role["boxes"][..., :4]
+        if any(self.outputs.count(role) != 1 for role in needed):
+            raise self._roles_error(outputs)
+        boxes, scores, classes = by_role["boxes"], by_role["scores"], by_role["classes"]
         if boxes.ndim not in (2, 3) or not boxes.shape == (*scores.shape, 4) == (*classes.shape, 4):
             raise self._roles_error(outputs)
         if boxes.ndim == 3:
@@ -130,6 +239,27 @@ class Final(_Decoded):
             "If it has them, say under [decoder] what each output holds, "
             'as in outputs = ["boxes", "classes", "scores", "count", "unused"].',
         )
+
+
+def _places(columns: tuple[Column, ...]) -> dict[Column, int]:
+    return {name: index + 3 * (index > columns.index("box")) for index, name in enumerate(columns)}
+
+
+def _column_order(table: Array) -> tuple[Column, ...]:
+    """Return the first usual order in which the classes are whole numbers and no score is over 1."""
+    orders = _COLUMN_ORDERS[table.shape[1]]
+    for order in orders:
+        at = _places(order)
+        classes = table[:, at["class"]]
+        if (table[:, at["score"]] <= 1).all() and (classes == np.rint(classes)).all():
+            return order
+    return orders[0]  # A quantized output's classes are only nearly whole.
+
+
+@lru_cache(maxsize=16)
+def _cell_counts(input_hw: tuple[int, int]) -> set[int]:
+    cells = [sum((input_hw[0] // s) * (input_hw[1] // s) for s in strides) for strides in _YOLO_STRIDES]
+    return {anchors * count for count in cells for anchors in (1, 3)}
 
 
 def _to_class_ids(class_ids: Array) -> Array:

@@ -1,13 +1,13 @@
 """YOLO's raw grids, which need the model's anchors."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
 from quantrt.tensors import Array
-from quantrt.vision.decoders.base import BoxDecoder, bounded_exp, from_centres, sigmoid
+from quantrt.vision.decoders.base import Activation, BoxDecoder, activate, bounded_exp, from_centres, sigmoid
 from quantrt.vision.results import Detections
 
 GridAnchors = Annotated[list[tuple[PositiveFloat, PositiveFloat]], Field(min_length=1)]
@@ -24,6 +24,8 @@ class YoloV3(BoxDecoder):
     anchors: Annotated[list[GridAnchors], Field(min_length=1)]
     # Darknet's scale_x_y, which lets a centre leave its cell: one for all grids, or one for each.
     centre_scales: tuple[PositiveFloat, ...] = (1.0,)
+    # What the objectness and the classes still need. None is a sigmoid, unless all of them lie in 0 to 1.
+    activation: Literal["none", "sigmoid"] | None = None
 
     @model_validator(mode="after")
     def _a_scale_for_each_grid(self) -> "YoloV3":
@@ -36,14 +38,16 @@ class YoloV3(BoxDecoder):
 
     def candidates(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> Detections:
         parts, scales = [], np.broadcast_to(self.centre_scales, len(self.anchors))
-        for grid, anchors, scale in zip(self._grids(outputs, input_hw), self.anchors, scales, strict=True):
-            row, column, anchor = np.nonzero(sigmoid(grid[..., 4]) > self.score_threshold)
+        grids = self._grids(outputs, input_hw)
+        activation = self.activation or _needed_activation(grids[-1][..., 4:])
+        for grid, anchors, scale in zip(grids, self.anchors, scales, strict=True):
+            row, column, anchor = np.nonzero(activate(grid[..., 4], activation) > self.score_threshold)
             raw = grid[row, column, anchor]
             stride_xy = np.divide(input_hw, grid.shape[:2])[::-1]
             within = scale * (sigmoid(raw[:, :2]) - 0.5) + 0.5
             centres = (within + np.column_stack([column, row])) * stride_xy
             sizes = self._growth(raw[:, 2:4]) * np.array(anchors)[anchor]
-            scores = sigmoid(raw[:, 4]) * self._class_scores(raw[:, 5:])
+            scores = activate(raw[:, 4], activation) * self._class_scores(raw[:, 5:], activation)
             parts.append((centres, sizes, scores, raw[:, 5:].argmax(axis=1)))
         found = from_centres(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
         return found[found.scores > self.score_threshold]
@@ -51,8 +55,8 @@ class YoloV3(BoxDecoder):
     def _growth(self, raw: Array) -> Array:
         return bounded_exp(raw)
 
-    def _class_scores(self, logits: Array) -> Array:
-        return sigmoid(logits.max(axis=1))
+    def _class_scores(self, logits: Array, activation: Activation) -> Array:
+        return activate(logits.max(axis=1), activation)
 
     def _grids(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> list[Array]:
         """Reshape each output to [rows, columns, anchors, 5 + classes], finest first."""
@@ -83,6 +87,11 @@ class YoloV5Raw(YoloV3):
     def _growth(self, raw: Array) -> Array:
         return np.asarray((2 * sigmoid(raw)) ** 2)
 
-    def _class_scores(self, logits: Array) -> Array:
+    def _class_scores(self, logits: Array, activation: Activation) -> Array:
         ignored = self.ignore_lone_class_score and logits.shape[1] == 1
-        return np.ones(len(logits), logits.dtype) if ignored else super()._class_scores(logits)
+        return np.ones(len(logits), logits.dtype) if ignored else super()._class_scores(logits, activation)
+
+
+def _needed_activation(values: Array) -> Activation:
+    """Logits are mostly negative, since most cells are empty. The first row usually shows that."""
+    return "none" if all(0 <= part.min() <= part.max() <= 1 for part in (values[0], values)) else "sigmoid"

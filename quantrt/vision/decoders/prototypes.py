@@ -83,5 +83,5 @@ class RowsMasks(WithMasks, Rows):
     type: str = "rows-seg"
 
     def count_classes(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> None:
-        if self._parts(outputs, input_hw)[0].shape[1] != 6:
+        if self._parts(outputs, input_hw)[0].shape[1] != self._row_width:
             raise self._shape_error(outputs)

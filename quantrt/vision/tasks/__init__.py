@@ -8,6 +8,8 @@ from quantrt.vision.decoders import Decoder
 from quantrt.vision.tasks.base import Task
 from quantrt.vision.tasks.classification import ClassificationTask
 from quantrt.vision.tasks.detection import DetectionTask, InstanceSegmentationTask
+from quantrt.vision.tasks.pose import PoseTask
+from quantrt.vision.tasks.rotated import RotatedBoxTask
 from quantrt.vision.tasks.segmentation import SegmentationTask
 
 __all__ = ["TASKS", "Task", "decoder_class", "describe_reply", "task_of"]
@@ -16,6 +18,8 @@ __all__ = ["TASKS", "Task", "decoder_class", "describe_reply", "task_of"]
 TASKS: tuple[Task, ...] = (
     DetectionTask(),
     InstanceSegmentationTask(),
+    PoseTask(),
+    RotatedBoxTask(),
     SegmentationTask(),
     ClassificationTask(),
 )

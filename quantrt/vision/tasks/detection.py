@@ -14,7 +14,7 @@ from quantrt.vision.decoders import Decoder
 from quantrt.vision.decoders.anchored import RetinaNet, Ssd
 from quantrt.vision.decoders.base import MAX_CANDIDATES, BoxDecoder
 from quantrt.vision.decoders.cells import Cells
-from quantrt.vision.decoders.decoded import Boxes, Final, Rows
+from quantrt.vision.decoders.decoded import Boxes, Final, NmsIndices, QueryScores, Rows
 from quantrt.vision.decoders.detr import Detr, RtDetr
 from quantrt.vision.decoders.grids import YoloV3, YoloV5Raw
 from quantrt.vision.decoders.prototypes import RowsMasks, WithMasks, YoloV5Masks, YoloV8Masks
@@ -46,6 +46,12 @@ class Detection(BaseModel):
     label: str
     area: int | None = Field(None, description="Mask area in pixels, if the model gives masks.")
     rle: CocoRle | None = Field(None, description="The mask, unless it is empty.")
+    keypoints: list[tuple[float, float, float]] | None = Field(
+        None, description="x and y in pixels and a score for each keypoint, if the model gives keypoints."
+    )
+    corners: list[tuple[float, float]] | None = Field(
+        None, description="x and y of the four corners, clockwise, if the model gives rotated boxes."
+    )
 
 
 class DetectFields(BaseModel):
@@ -57,7 +63,7 @@ class DetectionTask(Task):
     result_type: type[Detections] = Detections
     decoders: Sequence[type[Decoder]] = (
         *(YoloV3, YoloV5Raw, YoloV5, YoloV8, YoloX, TensorFlowSsd, Ssd, RetinaNet, Detr, RtDetr),
-        *(Cells, Boxes, Rows, Final),
+        *(Cells, Boxes, QueryScores, Rows, Final, NmsIndices),
     )
 
     verb = "detect"
@@ -74,9 +80,11 @@ class DetectionTask(Task):
             "box_iou": 0.88,
             "score_drift": 0.08,
             "mask_iou": 0.8,  # Measured only where boxes have masks.
+            "keypoint_oks": 0.85,  # These two, only where they have keypoints.
+            "keypoint_score_error": 0.1,
         }
     )
-    upper_limits = ("score_drift",)
+    upper_limits = ("score_drift", "keypoint_score_error")
 
     annotations = "boxes"
     score_name = "mAP"
@@ -89,7 +97,7 @@ class DetectionTask(Task):
         return count(len(rows), "detection"), rows
 
     def agreement(self, decoder: Decoder) -> Agreement:
-        return BoxAgreement(_score_threshold(decoder))
+        return BoxAgreement(score_threshold_of(decoder))
 
     def decode_for_gate(self, decoder: Decoder, outputs: Sequence[Array], framing: Framing) -> Any:
         if isinstance(decoder, BoxDecoder):
@@ -98,7 +106,7 @@ class DetectionTask(Task):
         return decoder.decode(outputs, framing)
 
     def as_served(self, decoder: Decoder, decoded: Detections) -> Detections:
-        return decoded[decoded.scores > _score_threshold(decoder)]
+        return decoded[decoded.scores > score_threshold_of(decoder)]
 
     def score_image(self, decoder: Decoder, outputs: Sequence[Array], framing: Framing, truth: Any) -> Any:
         settings = {"score_threshold": _MAP_SCORE_THRESHOLD, "max_detections": MAX_BOXES}
@@ -116,18 +124,17 @@ class InstanceSegmentationTask(DetectionTask):
     decoder_base = WithMasks
 
     def agreement(self, decoder: Decoder) -> Agreement:
-        return InstanceAgreement(_score_threshold(decoder))
+        return InstanceAgreement(score_threshold_of(decoder))
 
 
-def _score_threshold(decoder: Decoder) -> float:
+def score_threshold_of(decoder: Decoder) -> float:
     """Another package's detector need not be a BoxDecoder. It then applies its own threshold."""
     return decoder.score_threshold if isinstance(decoder, BoxDecoder) else 0.0
 
 
 def _match(wanted: Detections, found: Detections) -> tuple[Array, Array]:
     """Return, for each wanted box, best first, the score and overlap of its partner, or zeros."""
-    overlaps = paired_iou(wanted.boxes_xyxy[:, None], found.boxes_xyxy[None])
-    overlaps = overlaps * (wanted.class_ids[:, None] == found.class_ids[None])
+    overlaps = wanted.overlaps(found) * (wanted.class_ids[:, None] == found.class_ids[None])
     scores, ious = np.zeros(len(wanted)), np.zeros(len(wanted))
     for row in range(len(wanted) if len(found) else 0):
         partner = overlaps[row].argmax()
