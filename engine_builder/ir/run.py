@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from engine_builder.ir.export import serialize, skeleton, tensor_spec
 from quantrt.errors import InputError
-from quantrt.runtime.cpu import cpu_session
+from quantrt.runtime.cpu import cpu_session, load_onnxruntime
 from quantrt.tensors import FREE, Array, Shape, Tensors
 
 # Divisible by the strides of the usual backbones.
@@ -49,6 +49,7 @@ class Runner:
         else:
             model, self._weights = skeleton(graph, self._outputs)
             data = model.SerializeToString()
+        load_onnxruntime()  # A fault of the machine must not be blamed on the graph.
         try:
             self._session = cpu_session(data, optimize=fast)
         except Exception as error:  # ONNX Runtime's exceptions share no base class.

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-import onnxruntime
 
 import quantrt
 from engine_builder.data.samples import Samples
@@ -18,6 +17,7 @@ from engine_builder.quantize.caches.scales import complete_scales
 from engine_builder.quantize.plan import Plan, edge_tensors
 from engine_builder.quantize.portable import float_graph
 from quantrt.bundle import CALIBRATION_CACHE, FLOAT_MODEL, MODEL, PROBE
+from quantrt.runtime.cpu import load_onnxruntime
 from quantrt.tensors import Tensors
 
 # JetPack 6's TensorRT. TensorRT accepts only its own version in the header, so engine builds rewrite it.
@@ -65,4 +65,8 @@ def write_probe(folder: Path, inputs: Sequence[Tensors], outputs: Sequence[Tenso
 
 
 def package_versions() -> dict[str, str]:
-    return {"quantrt": quantrt.__version__, "onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
+    return {
+        "quantrt": quantrt.__version__,
+        "onnx": onnx.__version__,
+        "onnxruntime": load_onnxruntime().__version__,
+    }

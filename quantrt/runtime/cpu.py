@@ -1,23 +1,34 @@
 """ONNX Runtime on the CPU."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
-
 from quantrt.bundle import Bundle
 from quantrt.errors import InputError, MachineError
+from quantrt.runtime import cores
 from quantrt.runtime.backend import Backend
 from quantrt.tensors import Array, Tensors, check_feeds
 
 _FATAL_ONLY = 4  # Errors reach users as exceptions, not as log lines.
-onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+
+
+@functools.cache
+def load_onnxruntime() -> Any:
+    """Import ONNX Runtime, or raise MachineError where the import would abort this process."""
+    if (offline := cores.offline_cores()) and (failure := cores.import_failure()):
+        raise MachineError(f"This step needs ONNX Runtime, but {failure}, and {offline}.\n{cores.FIX}")
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+    return onnxruntime
 
 
 def cpu_session(model: Path | bytes, *, threads: int | None = None, optimize: bool = True) -> Any:
     """Create an ONNX Runtime session in which Q/DQ pairs round exactly as written, on every CPU."""
+    onnxruntime = load_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads or 0
@@ -37,13 +48,13 @@ def cpu_session(model: Path | bytes, *, threads: int | None = None, optimize: bo
 
 class CpuBackend(Backend):
     name = "onnxruntime"
-    description = f"ONNX Runtime {onnxruntime.__version__} on the CPU"
     on_cpu = True
     max_batch = 8
     concurrency = os.cpu_count() or 1
 
     def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
         self._manifest = bundle.manifest
+        self.description = f"ONNX Runtime {load_onnxruntime().__version__} on the CPU"
         try:
             self._session = cpu_session(bundle.model_path, threads=threads)
         except Exception as error:  # ONNX Runtime's exceptions share no base class.

@@ -105,6 +105,39 @@ def without(folder, modules):
     return {"PYTHONPATH": f"{folder}{os.pathsep}{HERE.parents[1]}", "XDG_CACHE_HOME": str(folder / "cache")}
 
 
+_OFFLINE_CORES = """
+import builtins, os, pathlib
+from quantrt.runtime.tensorrt import machine
+machine.ROOT = pathlib.Path({root!r})
+
+def guarded(name, globals=None, *rest, real=builtins.__import__, **named):
+    importer = (globals or {{}}).get("__name__", "")
+    if name.startswith("onnxruntime") and importer.startswith(("quantrt", "engine_", "service", "__main__")):
+        os.abort()
+    return real(name, globals, *rest, **named)
+
+builtins.__import__ = guarded
+"""
+
+
+def with_cores_offline(env):
+    """An AGX Orin in its 30 W mode, where `import onnxruntime` aborts. Only the doubles can import it."""
+    folder = Path(env["PYTHONPATH"].partition(os.pathsep)[0])
+    files = {
+        "etc/nv_tegra_release": "# R36 (release), REVISION: 4.3,",
+        "etc/nvpmodel.conf": "< POWER_MODEL ID=0 NAME=MAXN >\n< POWER_MODEL ID=2 NAME=MODE_30W >",
+        "var/lib/nvpmodel/status": "pmode:0002",
+        "sys/devices/system/cpu/online": "0-7\n",
+        "sys/devices/system/cpu/present": "0-11\n",
+    }
+    for name, text in files.items():
+        (folder / "root" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "root" / name).write_text(text)
+    with (folder / "sitecustomize.py").open("a") as file:
+        file.write(_OFFLINE_CORES.format(root=str(folder / "root")))
+    return env
+
+
 def run_program(function, *arguments, env):
     """Call a module-level function on that machine. It must end cleanly, with no warning from pycuda."""
     code = f"import sys, {function.__module__} as module; module.{function.__name__}(*sys.argv[1:])"

@@ -12,11 +12,11 @@ from engine_builder.engine.builder.verify import compare_engine, probe_inputs
 from engine_builder.engine.job import PLAN, TAIL
 from engine_builder.engine.serving_graph.derive import ServingGraph, derive
 from engine_builder.engine.serving_graph.half import Ranges, convert_to_fp16, measure_ranges
+from engine_builder.engine.serving_graph.stored import read_facts
 from engine_builder.engine.serving_graph.unquantize import nodes_without_a_kernel, unquantize
 from engine_builder.ir.export import serialize, tensor_spec, write_model
 from engine_builder.ir.load import load_graph
 from engine_builder.ir.operators import DEQUANTIZE, QUANTIZE, before_layers
-from engine_builder.ir.run import Runner
 from quantrt.bundle import FLOAT_MODEL, MODEL
 from quantrt.console import count
 from quantrt.errors import InputError, MachineError
@@ -42,16 +42,17 @@ def make_engine(kit: Toolkit) -> Outcome:
     precision = _possible_precision(kit, notes)
     is_implicit = precision == Precision.INT8 and job.options.settings.quantization == "implicit"
     needs_float = job.manifest.precision == Precision.INT8 and (is_implicit or precision != Precision.INT8)
-    graph = load_graph(job.bundle / (FLOAT_MODEL if needs_float else MODEL))
+    graph = load_graph(path := job.bundle / (FLOAT_MODEL if needs_float else MODEL))
     samples, cache = implicit.open_data(job) if is_implicit else None, None
     if is_implicit and not job.options.settings.calibrator:
         cache, lacking = implicit.cache_for(job, graph, samples)
         notes += lacking
     probes, measured_on = probe_inputs(job)
-    serving = derive(graph, job.manifest, job.options, probes)
+    facts, gpu = read_facts(path, job.options, probes), job.builder.gpu
+    serving = derive(graph, job.manifest, job.options, probes, facts, gpu.memory_gib if gpu else None)
     serving.notes[:0] = notes
     wants_half = precision != Precision.FP32 and bool(serving.probes)
-    ranges = measure_ranges(serving.graph, serving.probes) if wants_half else None
+    ranges = measure_ranges(serving.graph, serving.probes, facts) if wants_half else None
     build = _Build(kit, serving, precision, ranges, kit.workspace_mib())
     if is_implicit:
         batches = implicit.batches_of(job, serving, samples) if samples else iter(())
@@ -64,7 +65,7 @@ def make_engine(kit: Toolkit) -> Outcome:
     if not (job.verify and serving.probes and kit.open_stream):
         return outcome
     kit.report("Comparing its outputs with ONNX Runtime's")
-    wanted = list(map(Runner(serving.graph), serving.probes))
+    wanted = facts.outputs_on(serving.graph, serving.probes)
     comparison = compare_engine(kit, serving.probes, wanted, precision, measured_on, serving)
     return outcome.model_copy(update={"comparison": comparison})
 

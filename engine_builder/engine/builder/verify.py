@@ -6,16 +6,17 @@ import numpy as np
 
 from engine_builder.engine.builder.toolkit import Toolkit
 from engine_builder.engine.job import PLAN, TAIL, BuilderRequest
-from engine_builder.engine.serving_graph.derive import ServingGraph, noise_like
+from engine_builder.engine.serving_graph.derive import ServingGraph
 from engine_builder.engine.serving_graph.ranking import ranked_outputs, sorted_rows
+from engine_builder.engine.serving_graph.stored import read_probes
 from engine_builder.ir.sqnr import Agreement
-from quantrt.bundle import PROBE
-from quantrt.errors import InputError, MachineError
-from quantrt.options import Form, Precision
+from quantrt.bundle import Bundle
+from quantrt.errors import MachineError
+from quantrt.options import Precision
 from quantrt.runtime.tensorrt.engines import Comparison
 from quantrt.runtime.tensorrt.execution import open_execution
 from quantrt.runtime.tensorrt.plans import PlanFile
-from quantrt.spec.pipeline import Pipeline
+from quantrt.runtime.tensorrt.tail import Tail
 from quantrt.tensors import Tensors
 from quantrt.vision.decoders.base import BoxDecoder
 from quantrt.vision.results import Detections, paired_iou
@@ -30,36 +31,7 @@ _CONFIDENT_SCORE, _SAME_OBJECT_IOU = 0.4, 0.5
 
 def probe_inputs(job: BuilderRequest) -> tuple[list[Tensors], Literal["data", "noise"]]:
     """Return the bundle's probe inputs if they fit the engine's profile, otherwise seeded noise."""
-    manifest, profile = job.manifest, job.options.profile
-    image_spec = manifest.spec if job.options.form == Form.IMAGES else None
-    stored = [
-        feeds
-        for feeds in _stored_inputs(job)
-        if all(spec.name in feeds and spec.fits(feeds[spec.name].shape) for spec in manifest.inputs)
-        and (image_spec or all(shapes.holds(feeds[name].shape) for name, shapes in profile.items()))
-    ]
-    if stored:
-        return stored, manifest.measured_on or "noise"
-    if image_spec is not None:
-        noise = np.random.default_rng(0).integers(0, 256, (*image_spec.preprocess.size_hw, 3), np.uint8)
-        return [Pipeline(image_spec, manifest.inputs[0], manifest.outputs).prepare(noise)[0]], "noise"
-    blank = {spec.name: np.zeros(profile[spec.name].opt, spec.dtype) for spec in manifest.inputs}
-    return [noise_like(blank, 0)], "noise"
-
-
-def _stored_inputs(job: BuilderRequest) -> list[Tensors]:
-    path, samples = job.bundle / PROBE, dict[str, Tensors]()
-    if not path.is_file():
-        return []
-    try:
-        with np.load(path) as archive:
-            for key in archive.files:
-                sample, side, name = key.split("/", 2)
-                if side == "input":
-                    samples.setdefault(sample, {})[name] = archive[key]
-    except Exception as error:  # NumPy, zipfile and zlib each raise their own.
-        raise InputError(f"'{path}' is damaged ({error}). Copy the whole bundle again.") from error
-    return list(samples.values())
+    return read_probes(Bundle(job.bundle, job.manifest), job.options)
 
 
 def compare_engine(
@@ -125,11 +97,7 @@ def _matched_boxes(
     spec = kit.job.manifest.spec
     if spec is None or not isinstance(decoder := spec.decoder, BoxDecoder):
         return None
-    tail = None
-    if serving.tail is not None:
-        from quantrt.runtime.tensorrt.tail import Tail
-
-        tail = Tail(kit.scratch / TAIL)
+    tail = Tail(kit.scratch / TAIL) if serving.tail is not None else None
 
     def boxes(feeds: Tensors, outputs: Tensors) -> Detections:
         outputs = outputs | (tail.run(feeds | outputs) if tail else {})

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from engine_builder.engine.serving_graph.facts import GraphFacts
 from engine_builder.ir.edit import Editor, optional_input, tidy, values_of
 from engine_builder.ir.run import RunError, Runner
 from engine_builder.ir.sqnr import Agreement
@@ -11,18 +12,24 @@ from quantrt.tensors import Tensors
 _SAME_DB, _SAME_SHARE = 50, 0.999
 
 
-def with_free_batch(graph: gs.Graph, first: Tensors, second: Tensors) -> gs.Graph | None:
+def with_free_batch(
+    graph: gs.Graph, first: Tensors, second: Tensors, facts: GraphFacts | None = None
+) -> gs.Graph | None:
     """Return a copy of `graph` with a dynamic batch size. Exact.
 
     Returns None if batching the two different requests changes their outputs.
     """
-    if len({array.shape[:1] for array in first.values()}) != 1 or not all(a.ndim for a in first.values()):
+    facts = facts or GraphFacts()
+    rows = {array.shape[:1] for array in first.values()}
+    if facts.batches is False or len(rows) != 1 or () in rows:
         return None
     try:
-        freed = _freed(graph.copy(), first)
+        freed = _freed(graph.copy(), first, facts)
     except RunError:
+        facts.batches = False
         return None
-    return freed if batching_is_exact(graph, freed, first, second) else None
+    facts.batches = facts.batches or batching_is_exact(graph, freed, first, second)
+    return freed if facts.batches else None
 
 
 def batching_is_exact(single: gs.Graph, batched: gs.Graph, first: Tensors, second: Tensors) -> bool:
@@ -43,12 +50,12 @@ def batching_is_exact(single: gs.Graph, batched: gs.Graph, first: Tensors, secon
     return True
 
 
-def _freed(graph: gs.Graph, feeds: Tensors) -> gs.Graph:
+def _freed(graph: gs.Graph, feeds: Tensors, facts: GraphFacts) -> gs.Graph:
     slots = {"Reshape": 1, "Resize": 3}
     fixed = [
         n for n in graph.nodes if n.op in slots and values_of(optional_input(n, slots[n.op])) is not None
     ]
-    seen = Runner(graph, [t.name for node in fixed for t in (node.inputs[0], node.outputs[0])])(feeds)
+    seen = facts.specs(graph, [t.name for node in fixed for t in (node.inputs[0], node.outputs[0])], feeds)
     editor = Editor(graph)
     for node in fixed:
         sizes = node.inputs[slots[node.op]].values

@@ -7,7 +7,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from engine_builder.engine.serving_graph.batch import with_free_batch
+from engine_builder.engine.serving_graph.facts import GraphFacts
 from engine_builder.engine.serving_graph.labels import append_argmax
+from engine_builder.engine.serving_graph.memory import batch_that_fits, peak_elements
 from engine_builder.engine.serving_graph.pixels import as_pixels, prepend_preprocessing
 from engine_builder.engine.serving_graph.tail import split_tail
 from engine_builder.ir.export import tensor_spec
@@ -15,8 +17,8 @@ from engine_builder.ir.operators import WEIGHTED
 from engine_builder.ir.run import RunError, Runner
 from quantrt.bundle.manifest import Manifest
 from quantrt.console import count
-from quantrt.errors import InputError
-from quantrt.options import Form
+from quantrt.errors import InputError, MachineError
+from quantrt.options import Form, Precision
 from quantrt.runtime.tensorrt.options import IMAGE_MAX_BATCH, EngineOptions, ShapeRange
 from quantrt.spec import Spec
 from quantrt.tensors import FREE, Shape, Tensors, TensorSpec, show_shape
@@ -33,16 +35,25 @@ class ServingGraph:
     takes_pixels: bool = False
     batches: bool = False
     notes: list[str] = field(default_factory=list)
+    facts: GraphFacts = field(default_factory=GraphFacts)
 
 
 def derive(
-    graph: gs.Graph, manifest: Manifest, options: EngineOptions, probes: list[Tensors]
+    graph: gs.Graph,
+    manifest: Manifest,
+    options: EngineOptions,
+    probes: list[Tensors],
+    facts: GraphFacts | None = None,
+    memory_gib: int | None = None,
 ) -> ServingGraph:
     """Apply the serving rewrites.
 
-    Mutates `graph`. `probes` are model inputs with shapes within the profile.
+    Mutates `graph`. `probes` are model inputs with shapes within the profile. `facts` answers what it can,
+    and gains what had to be measured. The device's `memory_gib` limits the default batch size.
     """
-    serving = ServingGraph(graph, dict(options.profile), list(manifest.outputs), probes)
+    serving = ServingGraph(
+        graph, dict(options.profile), list(manifest.outputs), list(probes), facts=facts or GraphFacts()
+    )
     spec = manifest.spec if options.form == Form.IMAGES else None
     if spec is not None:
         _use_image_input(serving, spec)
@@ -51,12 +62,12 @@ def derive(
         return serving
     if spec is not None and spec.decoder is not None and spec.decoder.takes_label_map:
         _use_label_output(serving, cast(Semantic, spec.decoder), spec.preprocess.size_hw, manifest.outputs[0])
-    serving.tail = split_tail(graph, serving.probes[0])
+    serving.tail = split_tail(graph, serving.probes[0], serving.facts)
     if serving.tail is not None and (layers := [n for n in serving.tail.nodes if n.op in WEIGHTED]):
         serving.notes.append(
             f"{count(len(layers), 'layer')} will run on the CPU, after a node whose size depends on the data."
         )
-    _choose_batch(serving, options)
+    _choose_batch(serving, options, memory_gib)
     return serving
 
 
@@ -92,18 +103,16 @@ def _runs(serving: ServingGraph, options: EngineOptions | None) -> bool:
 
     Also checks --shape, which TensorRT would reject much later.
     """
-    try:
-        run = Runner(serving.graph)
-        run(serving.probes[0])
-    except RunError as error:
-        serving.notes.append(
-            f"The graph is built as it is, and the engine is not compared: {str(error).splitlines()[0]}"
-        )
+    if reason := serving.facts.why_not_runnable(serving.graph, serving.probes[0]):
+        serving.notes.append(f"The graph is built as it is, and the engine is not compared: {reason}")
         return False
     for end in ("min", "max") if options and options.settings.shapes else ():
         shapes = {name: getattr(one, end) for name, one in serving.profile.items()}
         try:
-            run(noise_like(serving.probes[0], 0, shapes))
+            Runner(serving.graph)(noise_like(serving.probes[0], 0, shapes))
+        except MachineError:
+            serving.notes.append("--shape was not tried on the CPU: ONNX Runtime does not load here.")
+            break
         except RunError as error:
             raise InputError(
                 f"The model does not run at {', '.join(map(show_shape, shapes.values()))}. Change --shape: "
@@ -117,20 +126,28 @@ def _use_label_output(
 ) -> None:
     graph, feeds = serving.graph, serving.probes[0]
     is_label_map = first.dtype == "uint8" and first.scale is None
-    if not is_label_map and append_argmax(graph, decoder, size_hw, feeds):
-        graph.outputs[0].shape = list(Runner(graph)(feeds)[graph.outputs[0].name].shape)
+    if not is_label_map and append_argmax(graph, decoder, size_hw, feeds, serving.facts):
+        name = graph.outputs[0].name
+        graph.outputs[0].shape = list(serving.facts.specs(graph, [name], feeds)[name].shape)
         serving.outputs = [tensor_spec(graph.outputs[0])]
 
 
-def _choose_batch(serving: ServingGraph, options: EngineOptions) -> None:
+def _choose_batch(serving: ServingGraph, options: EngineOptions, memory_gib: int | None) -> None:
     settings, takes_images = options.settings, options.form == Form.IMAGES
     own = min((shapes.max[0] for shapes in options.profile.values() if shapes.max), default=1)
     is_free = all(tensor_spec(tensor).shape[:1] == (FREE,) for tensor in serving.graph.inputs)
     most = own if is_free else settings.max_batch or (max(own, IMAGE_MAX_BATCH) if takes_images else 1)
-    if most == 1 or settings.dla_core is not None:
+    if settings.dla_core is not None:
+        return
+    may_batch = serving.tail is None and serving.facts.batches is not False
+    if takes_images and may_batch and memory_gib and not settings.max_batch:
+        most = _limit_batch(serving, options, memory_gib, most)
+    if most == 1:
         return
     first = serving.probes[0]
-    freed = None if serving.tail else with_free_batch(serving.graph, first, noise_like(first, 1))
+    freed = (
+        None if serving.tail else with_free_batch(serving.graph, first, noise_like(first, 1), serving.facts)
+    )
     if freed is None:
         if settings.max_batch:
             serving.notes.append("Requests cannot be batched: the model's rows are not independent.")
@@ -144,4 +161,17 @@ def _choose_batch(serving: ServingGraph, options: EngineOptions) -> None:
             name: ShapeRange(min=(1, *one.min[1:]), opt=(1, *one.opt[1:]), max=(most, *one.max[1:]))
             for name, one in serving.profile.items()
         }
-        serving.probes = [{name: array[:most] for name, array in feeds.items()} for feeds in serving.probes]
+        for samples in (serving.probes, serving.facts.outputs or []):
+            samples[:] = [{name: array[:most] for name, array in one.items()} for one in samples]
+
+
+def _limit_batch(serving: ServingGraph, options: EngineOptions, memory_gib: int, most: int) -> int:
+    ((name, images),) = serving.probes[0].items()
+    value_bytes = 4 if options.precision == Precision.FP32 else 2
+    image_bytes = value_bytes * peak_elements(serving.graph, {name: images.shape}) // len(images)
+    if (fitting := max(batch_that_fits(image_bytes, memory_gib, most), len(images))) < most:
+        serving.notes.append(
+            f"The batch size is limited to {fitting}: an image needs about {image_bytes >> 20} MiB, "
+            f"and this device has {memory_gib} GiB. --max-batch overrides that."
+        )
+    return fitting

@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from engine_builder.engine.serving_graph.facts import GraphFacts
+from engine_builder.engine.serving_graph.memory import tensor_sizes
 from engine_builder.ir.edit import Editor, produced_by, tensors_read, tidy
 from engine_builder.ir.load import convert_opset
 from engine_builder.ir.operators import DEQUANTIZE, QUANTIZE
@@ -18,6 +20,8 @@ _HALF_SCALES_OPSET = 19
 _LARGEST, _SMALLEST_NORMAL = 65504.0, 2.0**-14
 # Other inputs will reach further than the few that were measured.
 _HEADROOM = 8
+# Activations are measured in groups of about 400 MB.
+_VALUES_PER_RUN = 100_000_000
 # Sums and powers can overflow inside a node whose inputs and outputs all fit.
 _WIDE_INSIDE = ("Pow", "Exp", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp", "CumSum")
 _NEVER = (*_WIDE_INSIDE, "LayerNormalization", "InstanceNormalization", "Range", "ConstantOfShape", "Cast")
@@ -31,22 +35,39 @@ class Ranges:
     overflowing: list[str]
 
 
-def measure_ranges(graph: gs.Graph, probes: Sequence[Tensors]) -> Ranges:
-    """Run `probes` and record the peak magnitude of each activation."""
-    pairs = (QUANTIZE, DEQUANTIZE)
-    names = [t.name for node in graph.nodes if node.op not in pairs for t in node.outputs if t.name]
-    run, peaks = Runner(graph, [*(t.name for t in graph.inputs), *names]), dict[str, float]()
-    for feeds in probes:
-        for name, values in run(feeds).items():
-            if isinstance(values, np.ndarray) and values.dtype == np.float32:
-                peaks[name] = max(peaks.get(name, 0), _peak(values))
+def measure_ranges(graph: gs.Graph, probes: Sequence[Tensors], facts: GraphFacts | None = None) -> Ranges:
+    """Run `probes` and record the peak magnitude of each activation, unless `facts` has them."""
+    facts = facts or GraphFacts()
+    if facts.peaks is None:
+        facts.peaks = _measure_peaks(graph, probes)
+    peaks = dict(facts.peaks)
     for node in graph.nodes:
         if node.op == DEQUANTIZE and node.inputs[1].dtype == np.float32:
             peaks[node.outputs[0].name] = 128 * _peak(node.inputs[1].values)
     return Ranges(peaks, [node.name for node in graph.nodes if _overflows(node, peaks)])
 
 
+def _measure_peaks(graph: gs.Graph, probes: Sequence[Tensors]) -> dict[str, float]:
+    sizes = tensor_sizes(graph, {name: array.shape for name, array in probes[0].items()})
+    groups, held, peaks = [[tensor.name for tensor in graph.inputs]], 0, dict[str, float]()
+    for node in graph.nodes:
+        for name in (t.name for t in node.outputs if t.name and node.op not in (QUANTIZE, DEQUANTIZE)):
+            if held > _VALUES_PER_RUN:
+                groups, held = [*groups, []], 0
+            groups[-1].append(name)
+            held += sizes.get(name, 0)
+    for names in groups:
+        run = Runner(graph, names)
+        for feeds in probes:
+            for name, values in run(feeds).items():
+                if isinstance(values, np.ndarray) and values.dtype == np.float32:
+                    peaks[name] = max(peaks.get(name, 0), _peak(values))
+    return peaks
+
+
 def _peak(values: Array) -> float:
+    if np.isfinite(peak := max(values.max(initial=0), -values.min(initial=0))):
+        return float(peak)
     return float(np.abs(values, where=np.isfinite(values), out=np.zeros_like(values)).max(initial=0))
 
 

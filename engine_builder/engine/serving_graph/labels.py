@@ -4,15 +4,21 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from engine_builder.engine.serving_graph.facts import GraphFacts
 from engine_builder.ir.edit import Editor, produced_by, tidy
-from engine_builder.ir.run import Runner
 from quantrt.tensors import Shape, Tensors
 from quantrt.vision.decoders.semantic import Semantic
 
 _TYPES = onnx.TensorProto
 
 
-def append_argmax(graph: gs.Graph, decoder: Semantic, size_hw: tuple[int, int], feeds: Tensors) -> bool:
+def append_argmax(
+    graph: gs.Graph,
+    decoder: Semantic,
+    size_hw: tuple[int, int],
+    feeds: Tensors,
+    facts: GraphFacts | None = None,
+) -> bool:
     """Replace the outputs with the label map that the decoder would compute. Exact except for ties.
 
     Returns False and changes nothing unless the first output is logits or an ArgMax.
@@ -23,10 +29,10 @@ def append_argmax(graph: gs.Graph, decoder: Semantic, size_hw: tuple[int, int], 
     is_coded = maker is not None and maker.op == "Cast" and np.dtype(first.dtype).itemsize == 1
     is_argmax = maker is not None and maker.op == "ArgMax"
     source = maker.inputs[0] if maker is not None and (is_coded or is_argmax) else first
-    values, editor = Runner(graph, [source.name])(feeds)[source.name], Editor(graph)
+    values, editor = (facts or GraphFacts()).specs(graph, [source.name], feeds)[source.name], Editor(graph)
     if maker is not None and is_argmax:
         labels, classes = first, values.shape[maker.attrs.get("axis", 0)]
-    elif values.ndim == 4 and values.dtype.kind == "f" and min(values.shape[1], values.shape[3]) > 1:
+    elif len(values.shape) == 4 and values.dtype.startswith("float") and min(values.shape[1::2]) > 1:
         labels, classes = _argmax(editor, source, values.shape, decoder, size_hw)
     else:
         return False

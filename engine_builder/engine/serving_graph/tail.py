@@ -1,17 +1,18 @@
 """Split off the nodes with data-dependent shapes. An engine needs every shape before it runs."""
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
+from engine_builder.engine.serving_graph.facts import GraphFacts
 from engine_builder.ir.edit import tensors_read, tidy
 from engine_builder.ir.operators import before_layers
-from engine_builder.ir.run import Runner
 from quantrt.errors import InputError
 from quantrt.tensors import Tensors
 
 _DATA_DEPENDENT = ("NonMaxSuppression", "NonZero", "Compress", "Unique")
 
 
-def split_tail(graph: gs.Graph, feeds: Tensors) -> gs.Graph | None:
+def split_tail(graph: gs.Graph, feeds: Tensors, facts: GraphFacts | None = None) -> gs.Graph | None:
     """Cut `graph` in place before its data-dependent nodes, and return those as a second graph. Exact.
 
     The tail reads `graph`'s outputs and the model's inputs. It also takes a TopK with no layer after it: its
@@ -29,13 +30,13 @@ def split_tail(graph: gs.Graph, feeds: Tensors) -> gs.Graph | None:
             f"Every node depends on '{nodes[0].name}', whose size depends on the data, so nothing is left "
             "for an engine. Run this model with --backend onnxruntime."
         )
-    values = Runner(graph, crossing)(feeds)
+    specs = (facts or GraphFacts()).specs(graph, crossing, feeds)
     tail = graph.copy()
     for part in (graph, tail):
         tensors = part.tensors()
-        for name, array in values.items():
+        for name, spec in specs.items():
             if not any(tensors[name] is output for output in part.outputs):
-                tensors[name].dtype, tensors[name].shape = array.dtype, [None] * array.ndim
+                tensors[name].dtype, tensors[name].shape = np.dtype(spec.dtype), [None] * len(spec.shape)
         if part is graph:
             kept = [tensor.name for tensor in graph.outputs if tensor.name in made]
             graph.outputs = [tensors[name] for name in dict.fromkeys([*kept, *crossing])]

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
-import onnxruntime
 
 import quantrt
 from engine_builder.data.samples import Samples
@@ -21,6 +20,7 @@ from engine_builder.quantize.calibration.statistics import Statistics, TensorSta
 from quantrt.console import count, note, track
 from quantrt.errors import InputError
 from quantrt.files import cache_folder, write_whole
+from quantrt.runtime.cpu import load_onnxruntime
 
 MAX_ENTRIES = 64
 
@@ -29,7 +29,7 @@ def cached_statistics(graph: gs.Graph, channel_axes: Mapping[str, int], samples:
     """Load the statistics from the user's cache folder, or collect and store them."""
     parts = [
         quantrt.__version__,
-        onnxruntime.__version__,
+        load_onnxruntime().__version__,
         graph_digest(graph),
         samples.key,
         dict(channel_axes),

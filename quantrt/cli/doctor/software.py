@@ -8,6 +8,7 @@ from quantrt.cli.doctor.containers import check_containers
 from quantrt.cli.doctor.findings import DoctorReport
 from quantrt.cli.doctor.jetson import check_jetson
 from quantrt.errors import MachineError
+from quantrt.runtime import cores
 from quantrt.runtime.tensorrt.cuda import find_binding
 from quantrt.runtime.tensorrt.engines import MODULES, TITLES, Flavour
 from quantrt.runtime.tensorrt.machine import Hardware, ask, find_hardware, free_host_bytes, is_installed
@@ -26,6 +27,7 @@ def examine() -> DoctorReport:
     is_jetson = hardware is not None and hardware.is_jetson
     if is_jetson:
         check_jetson(report)
+    _check_onnxruntime(report, hardware)
     if hardware is None:
         report.facts["GPU"] = (
             "none found: models run on the CPU (a container needs --gpus all or --runtime nvidia)"
@@ -44,6 +46,19 @@ def examine() -> DoctorReport:
 
 def _has(distribution: str) -> bool:
     return any(importlib.metadata.distributions(name=distribution))
+
+
+def _check_onnxruntime(report: DoctorReport, hardware: Hardware | None) -> None:
+    if not (offline := cores.offline_cores()) or not (failure := cores.import_failure()):
+        return
+    mode, fix = report.facts.get("Power mode", "unknown"), cores.FIX
+    cause = offline if mode.startswith("unknown") else f"{offline} in the power mode {mode}"
+    if hardware is not None:
+        fix += (
+            "\nUntil then, build bundles on another machine. Their engines build and serve here, "
+            "unless they end in nodes that run on the CPU, such as NonMaxSuppression."
+        )
+    report.fault(f"ONNX Runtime cannot be used: {failure}, and {cause}.", fix, blocking=hardware is None)
 
 
 def _check_driver(report: DoctorReport, hardware: Hardware) -> None:

@@ -10,6 +10,7 @@ from quantrt.runtime.tensorrt.contexts import ContextPool
 from quantrt.runtime.tensorrt.cuda import Stream
 from quantrt.runtime.tensorrt.engines import MODULES, Builder, Engine, EngineRecord
 from quantrt.runtime.tensorrt.plans import PlanFile
+from quantrt.runtime.tensorrt.tail import Tail
 from quantrt.tensors import Array, Tensors, check_feeds, show_shape
 
 # One computes while the other copies. A third would only wait, and hold memory.
@@ -86,8 +87,6 @@ class BundleBackend(GpuBackend):
         self.record: EngineRecord = engine.record
         settings, self._tail = self.record.options.settings, None
         if self.record.tail_sha256:
-            from quantrt.runtime.tensorrt.tail import Tail
-
             self._tail = Tail(engine.tail_path)
         file = PlanFile(engine.plan_path, plugins=list(settings.plugins), dla_core=settings.dla_core)
         super().__init__(self.record, file, open_stream)

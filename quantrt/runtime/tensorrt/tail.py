@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from quantrt.errors import MachineError
-from quantrt.runtime.cpu import cpu_session
+from quantrt.runtime.cpu import cpu_session, load_onnxruntime
 from quantrt.tensors import Array, Tensors
 
 
 class Tail:
     def __init__(self, path: Path) -> None:
+        load_onnxruntime()
         try:
             self._session = cpu_session(path, threads=1)
         except Exception as error:  # ONNX Runtime's exceptions share no base class.

@@ -273,3 +273,13 @@ def describe(path):
         spec = model.pipeline.spec
         print(model.task, spec.labels, spec.preprocess.size_hw, model.max_batch)
     assert_nothing_is_held()
+
+
+def serve_images(bundle):
+    import service.command
+    import service.server  # noqa: F401
+    from quantrt.demo.scenes import make_scene
+
+    with quantrt.load(bundle) as model:
+        assert model.predict(make_scene(np.random.default_rng(7)).rgb).backend == "tensorrt"
+        print(model.image_backend.record.model_dump_json())
