@@ -8,24 +8,20 @@ from engine_builder.ir.export import tensor_spec
 from quantrt.console import warn
 from quantrt.errors import InputError
 from quantrt.spec.file import SpecDraft
+from quantrt.spec.inputs import split_inputs
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Tensors
 
 
 def fit_spec(draft: SpecDraft, graph: gs.Graph) -> Pipeline:
     """Build a pipeline from the draft, filling in the model's image size and layout."""
-    inputs = [tensor_spec(tensor) for tensor in graph.inputs]
-    if len(inputs) != 1:
-        raise InputError(
-            f"A spec describes one image input, but the model takes {', '.join(map(str, inputs))}. "
-            "Build it from arrays in an .npz file, with no spec."
-        )
-    preprocess = draft.spec.preprocess.fitted_to(inputs[0], draft.usual_size_hw)
+    image, sizes = split_inputs([tensor_spec(tensor) for tensor in graph.inputs], draft.spec.inputs)
+    preprocess = draft.spec.preprocess.fitted_to(image, draft.usual_size_hw)
     decoder = draft.spec.decoder
     if decoder is not None:
         decoder = decoder.with_output_names([tensor.name for tensor in graph.outputs])
-    spec = draft.spec.model_copy(update={"preprocess": preprocess, "decoder": decoder})
-    return Pipeline(spec, inputs[0], [tensor_spec(tensor) for tensor in graph.outputs])
+    spec = draft.spec.model_copy(update={"preprocess": preprocess, "inputs": sizes, "decoder": decoder})
+    return Pipeline(spec, image, [tensor_spec(tensor) for tensor in graph.outputs])
 
 
 def fit_labels(draft: SpecDraft, pipeline: Pipeline, outputs: Tensors) -> Pipeline:

@@ -17,6 +17,7 @@ from quantrt.runtime.tensorrt.backend import GpuBackend
 from quantrt.runtime.tensorrt.plans import PlanFile
 from quantrt.spec import Spec
 from quantrt.spec.file import SpecDraft, read_spec
+from quantrt.spec.inputs import split_inputs
 from quantrt.spec.pipeline import Pipeline
 from quantrt.spec.ultralytics import drafts_from_metadata, metadata_labels
 from quantrt.tensors import FREE
@@ -76,14 +77,15 @@ def open_foreign(path: Path, choice: BackendChoice | str) -> tuple[Bundle, Forei
     backend = ForeignBackend(builder, PlanFile(file, offset, fix=fix), open_stream)
     try:
         digest = sha256_of(file)
+        spec = _fit(draft, backend, metadata) if draft else None
         manifest = Manifest(
             source=Source(path=str(file), sha256=digest, dialects=["TensorRT engine"]),
             model_sha256=digest,
             precision=_declared_precision(metadata),
-            inputs=backend.inputs,
+            inputs=sorted(backend.inputs, key=lambda one: spec is not None and one.name in spec.inputs),
             outputs=backend.outputs,
             sample_shapes={name: shapes.opt for name, shapes in backend.profile.items()},
-            spec=_fit(draft, backend, metadata) if draft else None,
+            spec=spec,
             coverage=Coverage(layers=0, int8_layers=0, int8_multiply_add_share=0),
         )
     except BaseException:
@@ -107,11 +109,7 @@ def _declared_precision(metadata: dict[str, Any]) -> Precision:
 
 def _fit(draft: SpecDraft, backend: GpuBackend, metadata: dict[str, Any]) -> Spec:
     """Fit the draft to the engine's image size, and check it on one blank image."""
-    if len(backend.inputs) != 1:
-        raise InputError(
-            f"A spec describes one image input, but the engine takes {', '.join(map(str, backend.inputs))}."
-        )
-    image, decoder = backend.inputs[0], draft.spec.decoder
+    (image, sizes), decoder = split_inputs(backend.inputs, draft.spec.inputs), draft.spec.decoder
     preprocess, usual = draft.spec.preprocess.fitted_to(image, None), backend.profile[image.name].opt
     height, width = usual[2:] if preprocess.layout == "NCHW" else usual[1:3]
     preprocess = preprocess.fitted_to(
@@ -119,7 +117,7 @@ def _fit(draft: SpecDraft, backend: GpuBackend, metadata: dict[str, Any]) -> Spe
     )
     if decoder is not None:
         decoder = decoder.with_output_names([output.name for output in backend.outputs])
-    spec = draft.spec.model_copy(update={"preprocess": preprocess, "decoder": decoder})
+    spec = draft.spec.model_copy(update={"preprocess": preprocess, "inputs": sizes, "decoder": decoder})
     pipeline = Pipeline(spec, image, backend.outputs)
     outputs = backend.run(pipeline.prepare(np.zeros((*preprocess.size_hw, 3), np.uint8))[0])
     classes = decoder.count_classes(pipeline.real_outputs(outputs), preprocess.size_hw) if decoder else None

@@ -28,6 +28,7 @@ class ImageBackend(Backend):
             order = "GRAY" if spec.preprocess.channel_order == "GRAY" else "RGB"
             pixels = spec.preprocess.model_copy(update={"layout": "NHWC", "channel_order": order})
             spec = spec.model_copy(update={"preprocess": pixels})
+        spec = spec.model_copy(update={"inputs": {}})  # They are constants in this engine.
         self.pipeline = Pipeline(spec, self.images.inputs[0], self.images.outputs)
         self._tensors: BundleBackend | None = None
         self._opening, self._closed = threading.Lock(), False

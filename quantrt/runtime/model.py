@@ -17,7 +17,7 @@ from quantrt.runtime.image_backend import open_on_gpu
 from quantrt.runtime.select import open_backend, wants_gpu
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import FREE, Array, Tensors
-from quantrt.vision.decoders import Decoder
+from quantrt.vision.decoders import BoxDecoder, Decoder
 from quantrt.vision.frames import YuvFrame
 from quantrt.vision.images import MAX_PIXELS, ImageSource, LoadedImage, Size
 from quantrt.vision.preprocess import Framing
@@ -42,7 +42,7 @@ class Prediction:
     """The result of `Model.predict` for one image.
 
     Args:
-        result: `Detections`, `Instances`, `Segmentation` or `Classification`, depending on the task.
+        result: `Detections` or one of its subclasses, `Segmentation` or `Classification`, by the task.
         image_rgb: The decoded image, as uint8 [height, width, 3].
         labels: The class names, indexed by class id.
         model: The model's name.
@@ -193,11 +193,14 @@ class Model:
 
     @property
     def _mixes_images(self) -> bool:
-        """Selected rows with no batch axis, such as YOLOv7's [n, 7], cannot be split by image."""
+        """Boxes with no batch axis, such as YOLOv7's [n, 7], cannot be split by image."""
         pipeline = self._pipeline
         if pipeline is None or pipeline.spec.decoder is None:
             return False
-        return not pipeline.spec.decoder.rows_line_up and all(len(out.shape) < 3 for out in pipeline.outputs)
+        decoder, is_flat = pipeline.spec.decoder, all(len(out.shape) < 3 for out in pipeline.outputs)
+        return (
+            is_flat and (isinstance(decoder, BoxDecoder) or not decoder.rows_line_up)
+        ) or not decoder.splits_by_image
 
     @property
     def concurrency(self) -> int:
@@ -267,7 +270,7 @@ class Model:
         images += images[-1:] * (image_input.shape[0] - len(batch))
         if len(images) == 1:
             return [self.image_backend.run(batch[0])]
-        outputs = self.image_backend.run({image_input.name: np.concatenate(images)})
+        outputs = self.image_backend.run(self.pipeline.feeds(np.concatenate(images)))
         if self._mixes_images:
             return [outputs]
         return [

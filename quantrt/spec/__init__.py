@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, SerializeAsAny, field_validator, model_validator
 
 from quantrt.console import printable
+from quantrt.spec.inputs import SizeInput
 from quantrt.vision.decoders import Decoder
 from quantrt.vision.preprocess import Preprocess
 from quantrt.vision.tasks import decoder_class
@@ -17,6 +18,8 @@ class Spec(BaseModel):
     # Empty: classes are named by their numbers.
     labels: list[str] = []
     preprocess: Preprocess = Preprocess()
+    # The model's inputs besides the image, by name.
+    inputs: dict[str, SizeInput] = {}
     # None: images calibrate the model, and its outputs stay raw tensors.
     decoder: SerializeAsAny[Decoder] | None = None
 

@@ -48,7 +48,13 @@ class Pipeline:
         tensor, framing = preprocess(rgb, self.spec.preprocess, self.image_input.dtype)
         if fill_batch and self.image_input.shape[0] > 1:  # A fixed batch is filled with copies.
             tensor = np.repeat(tensor, self.image_input.shape[0], axis=0)
-        return {self.image_input.name: tensor}, framing
+        return self.feeds(tensor), framing
+
+    def feeds(self, images: Array) -> Tensors:
+        """Return all the model's inputs for a batch of preprocessed images."""
+        size_hw = self.spec.preprocess.size_hw
+        sizes = {name: each.values(size_hw, len(images)) for name, each in self.spec.inputs.items()}
+        return {self.image_input.name: images, **sizes}
 
     def decoder(self, **overrides: object) -> Decoder:
         """Return the spec's decoder, with the `overrides` that are not None applied."""
