@@ -10,7 +10,7 @@ from engine_builder.engine.serving_graph.batch import with_free_batch
 from engine_builder.engine.serving_graph.facts import GraphFacts
 from engine_builder.engine.serving_graph.labels import append_argmax
 from engine_builder.engine.serving_graph.memory import batch_that_fits, peak_elements
-from engine_builder.engine.serving_graph.pixels import as_pixels, prepend_preprocessing
+from engine_builder.engine.serving_graph.pixels import as_pixels, fix_size_inputs, prepend_preprocessing
 from engine_builder.engine.serving_graph.tail import split_tail
 from engine_builder.ir.export import tensor_spec
 from engine_builder.ir.operators import WEIGHTED
@@ -86,6 +86,7 @@ def noise_like(feeds: Tensors, seed: int, shapes: dict[str, Shape] | None = None
 
 
 def _use_image_input(serving: ServingGraph, spec: Spec) -> None:
+    fix_size_inputs(serving.graph, spec)
     (old,) = serving.graph.inputs
     name, rows = old.name, max(tensor_spec(old).shape[0], 1)
     images = [feeds[name][:rows] for feeds in serving.probes]

@@ -6,11 +6,25 @@ import onnx_graphsurgeon as gs
 
 from engine_builder.ir.edit import Editor, is_output, tidy, values_of
 from engine_builder.ir.export import tensor_spec
+from engine_builder.ir.fold import fold_constants
 from engine_builder.ir.operators import DEQUANTIZE
+from quantrt.spec import Spec
 from quantrt.tensors import Array
 from quantrt.vision.preprocess import Preprocess
 
 _FLOAT, _HALF = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
+
+
+def fix_size_inputs(graph: gs.Graph, spec: Spec) -> None:
+    """Replace the inputs that the spec fills in with their values, which leaves only the image. Exact."""
+    if not spec.inputs:
+        return
+    (image,) = (tensor for tensor in graph.inputs if tensor.name not in spec.inputs)
+    sizes, graph.inputs = [tensor for tensor in graph.inputs if tensor is not image], [image]
+    for tensor in sizes:
+        batch = max(tensor_spec(image).shape[0], 1)
+        tensor.to_constant(spec.inputs[tensor.name].values(spec.preprocess.size_hw, batch))
+    fold_constants(graph)
 
 
 def prepend_preprocessing(graph: gs.Graph, settings: Preprocess) -> bool:
