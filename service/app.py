@@ -12,7 +12,7 @@ from service.routes.images import add_image_routes
 from service.routes.kserve.infer import add_infer_routes
 from service.routes.kserve.metadata import metadata_routes
 from service.routes.kserve.repository import repository_routes
-from service.routes.pages import add_pages
+from service.routes.pages import add_page_images, add_pages
 from service.routes.status import probe_routes, status_routes
 from service.routes.stream import stream_route
 
@@ -44,6 +44,7 @@ def create_app(context: ServerContext) -> FastAPI:
     for routes in (stream_route, status_routes, metadata_routes, repository_routes, probe_routes):
         app.include_router(routes(context))
     add_pages(app)
+    add_page_images(app, context)
     # From the inside out: an access error gets the usual JSON body, and the CORS and request id headers.
     app.add_middleware(AccessControl, settings=context.settings)
     add_error_handlers(app, context)

@@ -163,7 +163,7 @@ async def run_jobs(
         if not ended.done():
             deadline.withdrawn = True
             scheduler.shed()
-    context.metrics.record_success(served.name, [job.watch.timing_ms for job in jobs])
+    context.metrics.record_success(served.name, [job.watch.timing_ms for job in jobs], served.version)
     return jobs
 
 

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 import numpy as np
 
+from quantrt.demo.scenes import SHAPES
 from quantrt.errors import MachineError, QuantrtError
 from quantrt.runtime.model import Model, open_model
 from quantrt.tensors import FREE, Array, Tensors
@@ -19,6 +20,7 @@ from service.scheduling.scheduler import Capacity, Scheduler
 from service.settings import ServerSettings
 from service.telemetry.metrics import ModelStatistics
 
+SAMPLE_PATH = "/sample.jpg"
 _SAMPLES = 3
 # A GPU may choose other kernels for a batch. Rows that are mixed up are off by far more than this.
 _TOLERANCE = 0.05
@@ -95,6 +97,7 @@ class ServedModel:
 
     def describe(self, *, is_default: bool) -> dict[str, Any]:
         manifest = self.model.bundle.manifest
+        labels, decoder = (manifest.spec.labels, manifest.spec.decoder) if manifest.spec else ([], None)
         tensor_fields = {"name", "dtype", "shape"}
         return {
             "name": self.name,
@@ -111,7 +114,10 @@ class ServedModel:
             "max_batch": self.scheduler.capacity.max_batch,
             "inputs": [tensor.model_dump(include=tensor_fields) for tensor in manifest.inputs],
             "outputs": [tensor.model_dump(include=tensor_fields) for tensor in manifest.outputs],
-            "labels": manifest.spec.labels if manifest.spec else [],
+            "labels": labels,
+            "defaults": decoder.model_dump(include=set(self.task.options.model_fields)) if decoder else {},
+            # The demo's models know only drawn shapes, so a photograph would tell nothing about them.
+            "sample": SAMPLE_PATH if labels[-len(SHAPES) :] == list(SHAPES) else None,
         }
 
     def _route(self, version: str) -> str | None:

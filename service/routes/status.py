@@ -28,10 +28,15 @@ def status_routes(context: ServerContext) -> APIRouter:
 
     @router.get("/v1/stats")
     async def stats() -> Response:
-        """p50, p95 and p99 in milliseconds by model and stage, over each model's last `window` successes."""
+        """p50, p95 and p99 in milliseconds by model, version and stage, over the last `window` successes."""
         entries = [
             {"name": name, "version": versions[-1].version, "backend": versions[-1].model.backend.name}
-            | {"queue_depth": _depth(repository, name), **metrics.summary(name)}
+            | {"queue_depth": _depth(repository, name), **metrics.summary(name, versions[-1].version)}
+            | {
+                "versions": [
+                    {"version": one.version, **metrics.latency(name, one.version)} for one in versions
+                ]
+            }
             for name in repository.reasons()
             if (versions := repository.versions(name))
         ]

@@ -1,7 +1,5 @@
 // The lists beside the image. Labels and names are only ever set as text.
 
-import { colourOf } from "./draw.js";
-
 export const byId = (id) => document.getElementById(id);
 
 function element(tag, properties, ...children) {
@@ -15,7 +13,36 @@ export function showError(error) {
   if (error?.status === 401) byId("unlock").hidden = false;
 }
 
-export function showResults(results, { width, height }) {
+export function showOffline(message) {
+  Object.assign(byId("offline"), { hidden: !message, textContent: message ?? "" });
+}
+
+export function showFaults(faults) {
+  const describe = ({ name, reason }) =>
+    ["loading", "unloaded"].includes(reason) ? `${name} is ${reason}.` : `${name} failed to load: ${reason}`;
+  byId("faults").replaceChildren(...faults.map((fault) => element("li", {}, describe(fault))));
+}
+
+export function showModel(model) {
+  const facts = model ? [model.task, model.precision, `accuracy: ${model.verdict}`, model.backend_description] : [];
+  const labels = model?.labels ?? [];
+  byId("facts").textContent = facts.join(" · ");
+  Object.assign(byId("classes"), { hidden: !labels.length, open: labels.length <= 25 });
+  byId("class-count").textContent = labels.length === 1 ? "It knows one class" : `It knows only these ${labels.length} classes`;
+  byId("labels").textContent = labels.join(", ");
+  byId("sample").hidden = !model?.sample;
+}
+
+export function showText(text) {
+  byId("viewed").textContent = text;
+  byId("viewer").showModal();
+}
+
+export function clearResults() {
+  for (const id of ["found", "latency", "summary"]) byId(id).replaceChildren();
+}
+
+export function showResults(results, { width, height }, colourOf) {
   const items = results.map((found) => {
     const swatch = element("i");
     swatch.style.background = `rgb(${colourOf(found.class_id)})`;

@@ -17,6 +17,7 @@ from service.telemetry.gpu import GpuCollector
 STAGES = ("queue", "decode", "preprocess", "inference", "postprocess", "encode", "total")
 # The number of recent requests that the percentiles cover.
 WINDOW = 1024
+_MAX_VERSIONS = 64  # Of one model, so that years of reloads do not fill the memory.
 
 # They start low because a small model takes about a millisecond on a GPU.
 _BUCKETS_S = (0.00025, 0.0005, 0.001, 0.002, 0.004, 0.008, 0.015, 0.03, 0.06, 0.125, 0.25, 0.5, 1, 2.5, 10)
@@ -32,7 +33,8 @@ class _ReportedError(Protocol):
 class _Tally:
     requests: int = 0
     errors: int = 0
-    recent_ms: deque[list[float]] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    # By version, the one that was first used longest ago first.
+    recent_ms: dict[str | None, deque[list[float]]] = field(default_factory=dict)
 
 
 class Metrics:
@@ -62,11 +64,17 @@ class Metrics:
         self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
         self._histograms_of = cache(lambda model: {one: self._durations.labels(model, one) for one in STAGES})
 
-    def record_success(self, model: str, timings_ms: Sequence[Mapping[str, float]]) -> None:
+    def record_success(
+        self, model: str, timings_ms: Sequence[Mapping[str, float]], version: str | None = None
+    ) -> None:
         """Record one request, with a timing for each of its images."""
-        tally = self._count(model, 200)
+        recent_ms = self._count(model, 200).recent_ms
+        if version not in recent_ms:
+            if len(recent_ms) == _MAX_VERSIONS:
+                del recent_ms[next(iter(recent_ms))]
+            recent_ms[version] = deque(maxlen=WINDOW)
         for timing_ms in timings_ms:
-            tally.recent_ms.append([timing_ms[stage] for stage in STAGES])
+            recent_ms[version].append([timing_ms[stage] for stage in STAGES])
             for stage, histogram in self._histograms_of(model).items():
                 histogram.observe(timing_ms[stage] / 1000)
 
@@ -81,19 +89,18 @@ class Metrics:
     def record_dropped_frame(self, model: str) -> None:
         self._dropped.labels(model).inc()
 
-    def summary(self, model: str) -> dict[str, Any]:
+    def summary(self, model: str, version: str | None = None) -> dict[str, Any]:
+        """Return the totals of all versions, and the latency of one."""
         tally = self._tallies.get(model) or _Tally()
-        latency_ms = {}
-        if tally.recent_ms:
-            by_stage = np.percentile(np.array(tally.recent_ms), [50, 95, 99], axis=0).round(3).T.tolist()
+        return {"requests": tally.requests, "errors": tally.errors, **self.latency(model, version)}
+
+    def latency(self, model: str, version: str | None) -> dict[str, Any]:
+        recent_ms, latency_ms = (self._tallies.get(model) or _Tally()).recent_ms.get(version, ()), {}
+        if recent_ms:
+            by_stage = np.percentile(np.array(recent_ms), [50, 95, 99], axis=0).round(3).T.tolist()
             for stage, (p50, p95, p99) in zip(STAGES, by_stage, strict=True):
                 latency_ms[stage] = {"p50": p50, "p95": p95, "p99": p99}
-        return {
-            "requests": tally.requests,
-            "errors": tally.errors,
-            "samples": len(tally.recent_ms),
-            "latency_ms": latency_ms,
-        }
+        return {"samples": len(recent_ms), "latency_ms": latency_ms}
 
     def exposition(self, depths: Mapping[str, int | None]) -> bytes:
         """Return Prometheus text. `depths` has each model's queue depth, or None if it is not serving."""

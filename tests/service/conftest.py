@@ -16,7 +16,7 @@ from service.settings import ServerSettings
 def serve():
     """Serve {name: bundle} or a folder from a thread of this process. Returns a client and the repository."""
 
-    def serve(bundles, **flags):
+    def serve(bundles, port=0, **flags):
         if isinstance(bundles, dict):
             paths, found = [], {name: [BundleLocation(name, None, path)] for name, path in bundles.items()}
         else:
@@ -24,10 +24,10 @@ def serve():
         settings = ServerSettings(paths, backend=BackendChoice.ONNXRUNTIME, threads=1, **flags)
         context = stack.enter_context(open_context(settings, stack.enter_context(ThreadPoolExecutor(1))))
         context.repository.start(found)
-        listener = stack.enter_context(listen("127.0.0.1", 0))
+        running = stack.enter_context(ExitStack())
+        listener = running.enter_context(listen("127.0.0.1", port))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         grpc = open_grpc(context, listener)
-        running = stack.enter_context(ExitStack())
         running.enter_context(serving(context, listener, grpc))
         client = httpx.Client(base_url=url, trust_env=False, verify=False, timeout=60)
         client.server_context, client.grpc, client.stop_server = context, grpc, running.close

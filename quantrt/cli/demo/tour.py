@@ -63,6 +63,8 @@ def run_tour(out: Path, port: int, backend: BackendChoice, *, keep: bool) -> Non
         say("With your own model: quantrt build MODEL.onnx --preset NAME --calib IMAGES --out BUNDLE")
         if keep:
             _wait_for_interrupt(server)
+        else:
+            say("To try these models in a browser: quantrt demo --keep")
 
 
 def _check_port(port: int) -> None:
@@ -134,6 +136,7 @@ def _show_latency(url: str) -> None:
 
 def _wait_for_interrupt(server: RunningServer) -> None:
     with suppress(KeyboardInterrupt):
-        say(f"\nThe server is still up: try {server.url}/docs, and press Ctrl-C to stop.")
+        say(f"\nThe server is still up: open {server.url}/ in a browser, and press Ctrl-C to stop.")
+        say("Its models know only circles, squares and triangles, so use the page's sample image.")
         if server.process.wait():
             raise failure_of(server.process, "serve")
