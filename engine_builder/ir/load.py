@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx.inliner
 import onnx.version_converter
 import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError
@@ -13,6 +12,7 @@ from onnx import external_data_helper, numpy_helper
 
 from engine_builder.ir.edit import STANDARD_DOMAINS, all_nodes, detach, tidy, unique_name
 from engine_builder.ir.export import skeleton
+from engine_builder.ir.functions import inline_functions
 from quantrt.errors import InputError
 
 gs.logger.G_LOGGER.severity = gs.logger.G_LOGGER.ERROR  # Its warnings would land in --json output.
@@ -101,10 +101,7 @@ def to_graph(model: onnx.ModelProto) -> gs.Graph:
     dead ones.
     """
     if model.functions:
-        try:
-            model = onnx.inliner.inline_local_functions(model, convert_version=True)
-        except (RuntimeError, onnx.checker.ValidationError) as error:
-            raise InputError(f"Cannot inline the model's local functions: {error}") from error
+        model = inline_functions(model)
     try:
         graph = gs.import_onnx(model)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
