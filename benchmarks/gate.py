@@ -1,28 +1,40 @@
-"""Print the gate's measures for good bundles and for broken variants of them, over sets of 16 images.
+"""Print the gate's verdicts for sound bundles and for broken variants of them, over ten seeds.
 
-python benchmarks/gate.py IMAGES BUNDLE...
+    python benchmarks/gate.py IMAGES BUNDLE...
+
+IMAGES should not be the bundles' calibration images. Each variant runs once on each image. A seed then draws
+64 of the images, holds out 16 as a build does, and applies the gate to the stored results.
 """
 
 import argparse
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from engine_builder.data.samples import open_samples
-from engine_builder.evaluate.gate import SQNR, Gate, gate_limits
-from engine_builder.ir.changes import ChangeLog
+from engine_builder.data.samples import Item, Samples, open_samples
+from engine_builder.evaluate.classes import ClassSurvey, decode_for_gate
+from engine_builder.evaluate.gate import Gate, gate_limits
 from engine_builder.ir.edit import Editor, bypass, produced_by, tidy
 from engine_builder.ir.load import load_graph
 from engine_builder.ir.run import Runner
-from engine_builder.normalize.steps import normalize
+from engine_builder.pipeline.evaluate import open_source
 from quantrt.bundle import FLOAT_MODEL, Bundle
 from quantrt.bundle.manifest import Accuracy
 from quantrt.spec.pipeline import Pipeline
+from quantrt.tensors import Tensors
+from quantrt.vision.results import Detections, Segmentation
+from quantrt.vision.tasks import task_of
 
-SET_SIZE = 16
+SEEDS, DRAWN, HELD_OUT = range(10), 64, 16
+# A broken graph is wrong on every image, so it runs on fewer.
+IMAGES_FOR_BROKEN_GRAPHS = 24
+
+Results = dict[Item, Any]
 
 
 def lose_relus(graph: gs.Graph) -> bool:
@@ -43,7 +55,7 @@ def fuse_relu_ahead_of_adds(graph: gs.Graph) -> bool:
 def halve_scores(graph: gs.Graph) -> bool:
     """Halve each Sigmoid that no layer follows; where objectness and class multiply, only the first."""
     editor = Editor(graph)
-    last = [n for n in graph.nodes if n.op == "Sigmoid" and n.outputs[0].outputs[0].op != "Mul"]
+    last = [n for n in graph.nodes if n.op == "Sigmoid" and all(r.op != "Mul" for r in n.outputs[0].outputs)]
     for node in last[::2]:
         editor.insert_after(node, "Mul", "half", editor.constant("half", 0.5, np.float32))
     return bool(last)
@@ -56,43 +68,101 @@ FAULTS: dict[str, Callable[[gs.Graph], bool]] = {
 }
 
 
+def clear_classes(result: Any) -> set[int]:
+    """Return the classes that a result shows beyond doubt. The gate's own measure of this is not used."""
+    if isinstance(result, Detections):
+        return set(result.class_ids[result.scores > 0.7].tolist())
+    if isinstance(result, Segmentation):
+        return set(
+            np.flatnonzero(np.bincount(result.label_map.ravel()) > 0.02 * result.label_map.size).tolist()
+        )
+    return set(np.flatnonzero(result > 0.8).tolist())
+
+
+def without_class(result: Any, class_id: int) -> Any:
+    if isinstance(result, Detections):
+        return result[result.class_ids != class_id]
+    if isinstance(result, Segmentation):
+        return Segmentation(np.where(result.label_map == class_id, 0, result.label_map))
+    return np.where(np.arange(len(result)) == class_id, 0, result)
+
+
+class Trial:
+    """One bundle, its images, and its source's results on them."""
+
+    def __init__(self, bundle: Bundle, images: Path, limit: int) -> None:
+        manifest = bundle.manifest
+        assert manifest.spec is not None
+        self.bundle, self.pipeline = bundle, Pipeline(manifest.spec, manifest.inputs[0], manifest.outputs)
+        self.limits = gate_limits(manifest.spec.task)
+        self.samples = open_samples(images, manifest.inputs, self.pipeline, limit)
+        self.source = self.results(open_source(Path(manifest.source.path), manifest), self.samples)
+
+    def results(self, run: Callable[[Tensors], Tensors], samples: Samples) -> Results:
+        decoded = (decode_for_gate(self.pipeline, each, run(each.feeds)) for each in samples.in_full())
+        return dict(zip(samples.items, decoded, strict=True))
+
+    def draw(self, samples: Samples, count: int, seed: int) -> Samples:
+        order = np.random.default_rng(seed).permutation(len(samples))[:count]
+        return replace(samples, items=[samples.items[index] for index in order])
+
+    def gate(self, drawn: Samples, results: Results) -> Accuracy:
+        decoder = self.pipeline.decoder()
+        survey = ClassSurvey(
+            {i: task_of(decoder).class_evidence(decoder, self.source[i]) for i in drawn.items}
+        )
+        rest, held_out = survey.stratify(*drawn.split(HELD_OUT), used=())
+        gate = Gate(self.pipeline, self.limits)
+        for item in survey.witnesses(rest, held_out).items:
+            gate.add_classes(self.source[item], results[item])
+        for item in held_out.items:
+            gate.add_decoded(self.source[item], results[item])
+        return gate.verdict()
+
+    def variants(self) -> Iterator[tuple[str, list[Accuracy]]]:
+        built = self.results(Runner(load_graph(self.bundle.model_path), fast=True), self.samples)
+        draws = [self.draw(self.samples, DRAWN, seed) for seed in SEEDS]
+        yield "as built", [self.gate(drawn, built) for drawn in draws]
+        if self.bundle.manifest.accuracy.verdict != "pass":
+            return
+        yield "rarest class lost", [each for drawn in draws if (each := self.lose_rarest_class(drawn, built))]
+        few = self.samples.spread(IMAGES_FOR_BROKEN_GRAPHS)
+        for name, fault in FAULTS.items():
+            graph = load_graph(self.bundle.path / FLOAT_MODEL)
+            if fault(graph):
+                tidy(graph)
+                broken = self.results(Runner(graph, fast=True), few)
+                yield name, [self.gate(self.draw(few, HELD_OUT, seed), broken) for seed in SEEDS]
+
+    def lose_rarest_class(self, drawn: Samples, results: Results) -> Accuracy | None:
+        """Remove the rarest class or label that is clear in two images or more, if there is one."""
+        counts = Counter(each for item in drawn.items for each in clear_classes(self.source[item]))
+        _, rarest = min(((count, each) for each, count in counts.items() if count >= 2), default=(0, None))
+        if rarest is None:
+            return None
+        return self.gate(drawn, {item: without_class(results[item], rarest) for item in drawn.items})
+
+
 def row(bundle: Bundle, variant: str, results: list[Accuracy]) -> str:
     values: dict[str, list[float]] = {}
-    for measure in (m for result in results for m in result.measures if m.name != SQNR):
+    for measure in (measure for result in results for measure in result.measures):
         values.setdefault(measure.name, []).append(measure.value)
     spans = ", ".join(f"{name} {min(own):.2f}-{max(own):.2f}" for name, own in values.items())
-    return f"| {bundle.name} | {variant} | {' '.join(result.verdict for result in results)} | {spans} |"
-
-
-def measure(bundle: Bundle, images: Path) -> None:
-    manifest = bundle.manifest
-    assert manifest.spec is not None
-    pipeline = Pipeline(manifest.spec, manifest.inputs[0], manifest.outputs)
-    samples = open_samples(images, manifest.inputs, pipeline)
-    sets = [
-        replace(samples, items=samples.items[at : at + SET_SIZE]) for at in range(0, len(samples), SET_SIZE)
-    ]
-    source = Runner(normalize(load_graph(Path(manifest.source.path)), ChangeLog()).reference, fast=True)
-    variants = {"as built": load_graph(bundle.model_path)}
-    for name, fault in FAULTS.items():
-        graph = load_graph(bundle.path / FLOAT_MODEL)
-        if manifest.accuracy.verdict == "pass" and fault(graph):
-            tidy(graph)
-            variants[name] = graph
-    for name, graph in variants.items():
-        run, limits = Runner(graph, fast=True), gate_limits(manifest.spec.task)
-        results = [Gate(pipeline, limits).compare(each.in_full(), source, run) for each in sets]
-        print(row(bundle, name, results), flush=True)
+    verdicts = ", ".join(f"{count} {name}" for name, count in Counter(r.verdict for r in results).items())
+    return f"| {bundle.name} | {variant} | {verdicts} | {spans} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", type=Path)
     parser.add_argument("bundles", type=Path, nargs="+")
+    parser.add_argument("--max-samples", type=int, default=128, help="images to draw from (default: 128)")
     arguments = parser.parse_args()
     print("| Bundle | Variant | Verdicts | Lowest to highest |\n|---|---|---|---|")
     for path in arguments.bundles:
-        measure(Bundle.open(path), arguments.images)
+        trial = Trial(Bundle.open(path), arguments.images, arguments.max_samples)
+        for variant, results in trial.variants():
+            print(row(trial.bundle, variant, results), flush=True)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,8 @@ _ARRAY_SUFFIXES = {".npz", ".npy"}
 _LIST_SUFFIXES = {".txt", ".lst", ".list"}
 
 DataFile = ArrayFile | ImageFile | VideoFile
+# A sample that has not been read: its file, and its index there.
+Item = tuple[DataFile, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +45,12 @@ class Sample:
 class Samples:
     """A lazy sequence of samples. It can be iterated many times and keeps none in memory."""
 
-    items: Sequence[tuple[DataFile, int]]
+    items: Sequence[Item]
     pipeline: Pipeline | None
     digests: dict[Path, str]
     skipped: list[str] = field(default_factory=list)
+    # Samples that `split` never takes away.
+    pinned: frozenset[Item] = frozenset()
 
     def __len__(self) -> int:
         return len(self.items)
@@ -72,9 +76,9 @@ class Samples:
 
     def split(self, count: int) -> tuple["Samples", "Samples"]:
         """Split into (the rest, `count` evenly spaced samples)."""
-        taken = set(_spread(len(self), count))
-        rest = [item for index, item in enumerate(self.items) if index not in taken]
-        return replace(self, items=rest), self.spread(count)
+        taken = replace(self, items=[item for item in self.items if item not in self.pinned]).spread(count)
+        gone = set(taken.items)
+        return replace(self, items=[item for item in self.items if item not in gone]), taken
 
     @property
     def key(self) -> str:

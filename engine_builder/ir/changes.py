@@ -5,6 +5,7 @@ from typing import Literal
 
 import onnx_graphsurgeon as gs
 
+from engine_builder.ir.rows import outputs_with_ranked_rows
 from engine_builder.ir.run import RunError, Runner
 from engine_builder.ir.sqnr import IDENTICAL_DB, sqnr_db
 from quantrt.bundle.manifest import Change
@@ -20,9 +21,11 @@ class ChangeLog:
         self.probes = probes
         self.changes: list[Change] = []
         self.latest: Outputs | None = None
+        self.ranked: list[str] = []  # The outputs whose row order means nothing.
 
     def run(self, graph: gs.Graph) -> Outputs | None:
         """Run `graph` on the probes. Returns None if it fails, as many sources do until repaired."""
+        self.ranked = outputs_with_ranked_rows(graph)
         try:
             return list(map(Runner(graph), self.probes)) if self.probes else None
         except RunError:
@@ -73,7 +76,7 @@ class ChangeLog:
         old: Outputs | None,
         new: Outputs | None,
     ) -> None:
-        difference = sqnr_db(old, new) if old and new else None
+        difference = sqnr_db(old, new, self.ranked) if old and new else None
         nodes = list(dict.fromkeys(nodes))
         self.changes.append(
             Change(name=name, description=text, kind=kind, nodes=nodes, output_sqnr_db=difference)

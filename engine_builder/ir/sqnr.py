@@ -1,10 +1,11 @@
 """Compare two models' outputs: by signal-to-quantization-noise ratio (SQNR) and by share of equal values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from engine_builder.ir.rows import align_rows
 from quantrt.tensors import Array
 
 # The SQNR of identical outputs, since JSON has no infinity.
@@ -12,12 +13,17 @@ IDENTICAL_DB = 150.0
 
 
 class Sqnr:
-    """Accumulates SQNR, the variance over the mean squared error, one sample at a time."""
+    """Accumulates SQNR, the variance over the mean squared error, one sample at a time.
 
-    def __init__(self) -> None:
+    The `ranked` outputs are compared without regard to the order of their rows.
+    """
+
+    def __init__(self, ranked: Collection[str] = ()) -> None:
+        self._ranked = ranked
         self._sums: dict[str, Array] = {}  # count, sum, sum of squares, squared error
 
     def add(self, reference: Mapping[str, Array], candidate: Mapping[str, Array]) -> None:
+        reference, candidate = align_rows(reference, candidate, self._ranked)
         for name, values in reference.items():
             wanted, found = np.asarray(values), np.asarray(candidate[name])
             sums = np.full(4, np.nan)
@@ -41,10 +47,12 @@ class Sqnr:
 
 
 def sqnr_db(
-    reference: Iterable[Mapping[str, Array]], candidate: Iterable[Mapping[str, Array]]
+    reference: Iterable[Mapping[str, Array]],
+    candidate: Iterable[Mapping[str, Array]],
+    ranked: Collection[str] = (),
 ) -> float | None:
     """Compute the worst output's SQNR over paired samples, or None if they cannot be compared."""
-    ratio = Sqnr()
+    ratio = Sqnr(ranked)
     for pair in zip(reference, candidate, strict=True):
         ratio.add(*pair)
     return ratio.decibels()

@@ -168,7 +168,7 @@ def _write(folder: Path, prepared: PreparedModel, conversion: Conversion, option
         spec=prepared.pipeline.spec if prepared.pipeline else None,
         changes=log.changes,
         measured_on="data" if samples else "noise",
-        output_sqnr_db=sqnr_db(wanted, results) if wanted and results else None,
+        output_sqnr_db=sqnr_db(wanted, results, log.ranked) if wanted and results else None,
         calibration=Calibration(samples=len(samples), method=solution.method, skipped=samples.skipped)
         if samples and plan
         else None,

@@ -6,19 +6,23 @@ from fnmatch import fnmatchcase
 
 import onnx_graphsurgeon as gs
 
+from engine_builder.data.samples import Sample
+from engine_builder.evaluate.classes import decode_for_gate
 from engine_builder.evaluate.gate import MIN_SAMPLES, NO_THRESHOLDS, Comparison, Gate
 from engine_builder.ir.operators import WEIGHTED
 from engine_builder.ir.run import Runner
 from engine_builder.pipeline.options import BuildOptions
 from engine_builder.pipeline.prepare import PreparedModel
+from engine_builder.pipeline.rare_classes import cover_pinned, pin_classes
 from engine_builder.pipeline.verify import check_portable
 from engine_builder.quantize.plan import make_plan
 from engine_builder.quantize.portable import portable_graph
 from engine_builder.quantize.recovery.search import Settings, Solution, solve
 from quantrt.bundle.manifest import Accuracy
-from quantrt.console import track
+from quantrt.console import count, note, track
 from quantrt.errors import InputError
 from quantrt.options import Effort, Method, Precision
+from quantrt.vision.results import Result
 
 _BLAMED, _BLAMED_SHARE = 5, 0.02
 
@@ -29,12 +33,15 @@ class Conversion:
     portable: gs.Graph
     accuracy: Accuracy
     worst: Sequence[Comparison] = ()
+    examples: Sequence[tuple[Sample, Result]] = ()
+    lost_classes: Sequence[int] = ()
 
 
 def convert(job: PreparedModel, options: BuildOptions) -> Conversion:
     """Quantize a prepared model and check its accuracy.
 
-    If the gate fails, tries once more with recovery allowed to change the source's trained scales.
+    If a class is lost, tries again with ranges that cover its samples. If the gate fails, tries once more
+    with recovery allowed to change the source's trained scales.
     """
     settings = Settings(
         method=options.method,
@@ -45,6 +52,8 @@ def convert(job: PreparedModel, options: BuildOptions) -> Conversion:
         aim_db=options.min_sqnr_db,
     )
     conversion = _convert(job, options, settings)
+    if conversion.lost_classes and conversion.solution.statistics:
+        job, conversion = _restore_classes(job, options, settings, conversion)
     plan = conversion.solution.plan
     trained = "trained" in {
         entry.origin for table in (plan.activations, plan.weights) for entry in table.values()
@@ -54,6 +63,21 @@ def convert(job: PreparedModel, options: BuildOptions) -> Conversion:
         second = _convert(job, options, replace(settings, touch_trained=True))
         return second if second.accuracy.verdict == "pass" else conversion
     return conversion
+
+
+def _restore_classes(
+    prepared: PreparedModel, options: BuildOptions, settings: Settings, first: Conversion
+) -> tuple[PreparedModel, Conversion]:
+    """Calibrate again for the classes that `first` lost. Return whichever attempt is better."""
+    assert prepared.calibration and prepared.pool and prepared.survey
+    samples = pin_classes(prepared.calibration, prepared.pool, prepared.survey, first.lost_classes)
+    if not samples.pinned:
+        return prepared, first
+    note(f"A class was lost. Calibrating again, to cover {count(len(samples.pinned), 'sample')} of it.")
+    pinned = replace(prepared, calibration=samples)
+    second = _convert(pinned, options, settings)
+    before, after = ((each.accuracy.verdict == "fail", len(each.lost_classes)) for each in (first, second))
+    return (pinned, second) if after < before else (prepared, first)
 
 
 def _convert(prepared: PreparedModel, options: BuildOptions, settings: Settings) -> Conversion:
@@ -67,6 +91,7 @@ def _convert(prepared: PreparedModel, options: BuildOptions, settings: Settings)
             prepared.work,
             settings,
         )
+        solution = cover_pinned(solution, prepared.calibration)
     elif options.precision is Precision.INT8:
         placement = settings.place(prepared.model, can_measure=False)
         solution = replace(solution, plan=make_plan(prepared.model, placement, None, options.method))
@@ -78,15 +103,24 @@ def _convert(prepared: PreparedModel, options: BuildOptions, settings: Settings)
     )
     if checked is None or options.precision is Precision.FP16:
         return Conversion(solution, portable, Accuracy(reason=_why_unverified(prepared, options)))
-    gate = Gate(prepared.pipeline, prepared.limits)
+    survey = prepared.survey
+    gate = Gate(prepared.pipeline, prepared.limits, prepared.log.ranked, survey.classes if survey else ())
+    source, bundle = Runner(prepared.reference, fast=True), Runner(portable, fast=True)
+    if survey and prepared.pool and prepared.pipeline:
+        for sample in survey.witnesses(prepared.pool, checked).in_full():
+            gate.add_classes(
+                *(decode_for_gate(prepared.pipeline, sample, run(sample.feeds)) for run in (source, bundle))
+            )
     samples = track(checked.in_full(), "Comparing with the source", len(checked))
-    accuracy = gate.compare(samples, Runner(prepared.reference, fast=True), Runner(portable, fast=True))
+    accuracy = gate.compare(samples, source, bundle)
     if accuracy.verdict == "pass" and prepared.held_out is None:
         accuracy.verdict, accuracy.reason = "unverified", _why_unverified(prepared, options)
     if accuracy.verdict == "fail":
         blamed = _most_harmful(solution)
         accuracy.blamed_layers, accuracy.advice = blamed, _advice(options, blamed)
-    return Conversion(solution, portable, accuracy, gate.worst)
+    return Conversion(
+        solution, portable, accuracy, gate.worst, gate.examples, gate.lost_classes() if survey else ()
+    )
 
 
 def _most_harmful(solution: Solution) -> list[str]:

@@ -8,11 +8,12 @@ import onnx_graphsurgeon as gs
 
 from engine_builder.checks.dialect import name_dialects
 from engine_builder.data.samples import Samples, open_samples
+from engine_builder.evaluate.classes import ClassSurvey
 from engine_builder.evaluate.gate import gate_limits
 from engine_builder.ir.changes import ChangeLog
 from engine_builder.ir.export import tensor_spec
 from engine_builder.ir.float_model import FloatModel
-from engine_builder.ir.run import noise_feeds
+from engine_builder.ir.run import Runner, noise_feeds
 from engine_builder.normalize.dialects.codes import output_coding
 from engine_builder.normalize.steps import normalize
 from engine_builder.pipeline.imported_cache import import_ranges, open_cache
@@ -25,9 +26,10 @@ from quantrt.bundle.manifest import ImportedCache, Source
 from quantrt.console import working
 from quantrt.errors import InputError
 from quantrt.files import sha256_of
-from quantrt.options import Effort
+from quantrt.options import Effort, Precision
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Tensors, TensorSpec
+from quantrt.vision.tasks.base import WORST_CLASS
 
 _PROBES = 2
 _FAST_SAMPLES = 24
@@ -51,6 +53,8 @@ class PreparedModel:
     log: ChangeLog
     work: dict[str, int]  # Each layer's multiply-adds.
     imported: ImportedCache | None = None
+    survey: ClassSurvey | None = None
+    pool: Samples | None = None  # All that is not held out. `calibration` may be a part of it.
 
 
 def prepare(options: BuildOptions) -> PreparedModel:
@@ -67,12 +71,12 @@ def prepare(options: BuildOptions) -> PreparedModel:
     samples = open_samples(options.calib, inputs, pipeline, options.max_samples) if options.calib else None
     if options.min_sqnr_db is not None and options.gate and samples is None:
         raise InputError("--min-sqnr needs inputs to measure on. Pass --calib.")
-    held_out = None
+    everything, held_out = samples, None
     if samples and limits and options.gate and len(samples) >= _MIN_TO_SPLIT:
         count = np.clip(len(samples) * _HELD_OUT_SHARE, _MIN_TO_SPLIT // 2, _MAX_HELD_OUT)
         samples, held_out = samples.split(int(count))
-    if samples and options.effort is Effort.FAST:
-        samples = samples.spread(_FAST_SAMPLES)
+    most = _FAST_SAMPLES if options.effort is Effort.FAST else options.max_samples
+    pool, samples = samples, samples and samples.spread(most)
     log = ChangeLog(_probes(graph, pipeline, samples))
     with working("Normalizing"), diagnose_invalid_source(options.model, log.probes[0]):
         few = samples.spread(_SATURATION_SAMPLES) if samples else None
@@ -84,6 +88,12 @@ def prepare(options: BuildOptions) -> PreparedModel:
         with suggest_presets_on_error(model.graph):
             pipeline = fit_labels(draft, replace(pipeline, outputs=outputs), results)
     imported = import_ranges(model, cache, can_measure=bool(samples)) if cache else None
+    survey = None
+    gates_classes = WORST_CLASS in limits and options.precision is not Precision.FP16
+    if everything and pool and held_out and few and pipeline and gates_classes:
+        survey = ClassSurvey.of(everything, pipeline, Runner(normalized.reference, fast=True))
+        pool, held_out = survey.stratify(pool, held_out, used=few.items)
+        samples = pool.spread(most)
     return PreparedModel(
         source,
         model,
@@ -97,6 +107,8 @@ def prepare(options: BuildOptions) -> PreparedModel:
         log,
         work,
         imported,
+        survey,
+        pool,
     )
 
 

@@ -4,10 +4,10 @@ import shlex
 from pathlib import Path
 
 from engine_builder.engine import describe_engine
-from engine_builder.evaluate.report.facts import show_sqnr
+from engine_builder.evaluate.report.facts import describe_class_gaps, show_sqnr
 from engine_builder.pipeline.build import BuildResult
 from quantrt.bundle import REPORT
-from quantrt.bundle.manifest import Accuracy, Manifest
+from quantrt.bundle.manifest import Accuracy, Manifest, Measure
 from quantrt.console import count
 from quantrt.options import Precision
 
@@ -33,10 +33,20 @@ def describe_accuracy(accuracy: Accuracy) -> list[str]:
     """Format the gate's verdict, measures and advice as lines."""
     lines = [f"Accuracy: {accuracy.verdict}. {accuracy.reason}"]
     if accuracy.measures:
-        lines.append("  " + ", ".join(f"{measure.name} {measure.value:.3g}" for measure in accuracy.measures))
+        lines.append("  " + ", ".join(_measure(measure, accuracy.samples) for measure in accuracy.measures))
+    lines += [f"  {gap}" for gap in describe_class_gaps(accuracy, shown=8)]
     if accuracy.blamed_layers:
         lines.append(f"  Most sensitive layers: {', '.join(accuracy.blamed_layers)}")
     return lines + [f"  - {advice}" for advice in accuracy.advice]
+
+
+def _measure(measure: Measure, samples: int) -> str:
+    """Format a measure, with its number of images if it rests on other than all `samples`."""
+    images = (
+        None if measure.samples is None or measure.samples == samples else count(measure.samples, "image")
+    )
+    details = ", ".join(filter(None, [measure.label, images]))
+    return f"{measure.name} {measure.value:.3g}" + (f" ({details})" if details else "")
 
 
 def _shortened(name: str) -> str:

@@ -63,6 +63,16 @@ class Measure(BaseModel):
     minimum: float | None = None
     maximum: float | None = None
     passed: bool = True
+    samples: int | None = None  # How many stand behind the value.
+    label: str | None = None  # The class, if the value is that of one class.
+
+
+class ClassRecall(BaseModel):
+    """The share of the source's results of one class that the bundle has too."""
+
+    label: str
+    recall: float
+    images: int
 
 
 class Accuracy(BaseModel):
@@ -71,6 +81,9 @@ class Accuracy(BaseModel):
     samples: int = 0
     measures: list[Measure] = []
     class_agreement: dict[str, float] = {}  # label -> IoU of the two models' masks
+    class_recalls: list[ClassRecall] = []  # The classes with enough evidence, from the worst.
+    unchecked_classes: list[str] = []  # Found by the source, but too seldom to judge.
+    unseen_classes: list[str] = []  # Never found by the source.
     blamed_layers: list[str] = []
     advice: list[str] = []
 

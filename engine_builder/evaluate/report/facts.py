@@ -1,8 +1,8 @@
 """Text and table rows shared by the HTML and Markdown reports."""
 
 from engine_builder.ir.sqnr import IDENTICAL_DB
-from quantrt.bundle.manifest import Manifest, Measure
-from quantrt.console import count
+from quantrt.bundle.manifest import Accuracy, Manifest, Measure
+from quantrt.console import count, some
 from quantrt.options import Precision
 
 MEANINGS = {
@@ -13,13 +13,16 @@ MEANINGS = {
     "score_drift": "Score change of matched boxes",
     "mask_iou": "Mean IoU of the masks of matched boxes",
     "top1_agreement": "Share of images with the same top-1 class, weighted by its margin",
+    "top1_unweighted": "Share of images with the same top-1 class",
     "top_score_error": "Score change of the top-1 class",
+    "label_score_error": "Mean score change of the label that changes most",
+    "worst_class_recall": "Share of the source's results that the bundle keeps, for the worst class",
     "pixel_agreement": "Share of pixels with the same class",
     "class_iou": "IoU of the two masks, averaged over classes",
     "foreground_iou": "IoU of all but the largest class",
     "sqnr_db": "Signal-to-quantization-noise ratio of the worst raw output",
 }
-MEASURE_HEADINGS = ("Measure", "Value", "Threshold", "Result")
+MEASURE_HEADINGS = ("Measure", "Value", "Samples", "Threshold", "Result")
 CHANGE_HEADINGS = ("Change", "Kind", "Nodes", "Output SQNR")
 
 
@@ -30,7 +33,18 @@ def measure_cells(measure: Measure) -> list[str]:
         if limit is not None
     ]
     result = "FAIL" if not measure.passed else "pass" if limits else ""
-    return [measure.name, f"{measure.value:.4g}", ", ".join(limits) or "none", result]
+    name = f"{measure.name} ({measure.label})" if measure.label else measure.name
+    samples = "" if measure.samples is None else str(measure.samples)
+    return [name, f"{measure.value:.4g}", samples, ", ".join(limits) or "none", result]
+
+
+def describe_class_gaps(accuracy: Accuracy, shown: int) -> list[str]:
+    """Name the classes that the verdict says nothing about, at most `shown` of each kind."""
+    gaps = {
+        "Not checked, as the source never finds them in this data": accuracy.unseen_classes,
+        "Too little evidence to check on their own": accuracy.unchecked_classes,
+    }
+    return [f"{why}: {some(names, shown)}." for why, names in gaps.items() if names]
 
 
 def show_sqnr(decibels: float | None) -> str:

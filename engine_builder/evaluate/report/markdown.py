@@ -8,6 +8,7 @@ from pathlib import Path
 from engine_builder.evaluate.report.facts import (
     CHANGE_HEADINGS,
     MEASURE_HEADINGS,
+    describe_class_gaps,
     describe_precision,
     measure_cells,
     show_sqnr,
@@ -18,7 +19,7 @@ from quantrt.bundle.manifest import Accuracy
 from quantrt.console import printable
 from quantrt.files import write_whole
 
-_MAX_FLOAT_LAYERS = 20
+_MAX_FLOAT_LAYERS, _MAX_CLASSES = 20, 20
 # An underscore inside a word is plain text already. The last three would start a link or a mention.
 _MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
 
@@ -65,6 +66,7 @@ def _verdict(name: str, accuracy: Accuracy) -> list[str]:
     blocks = [f"## Accuracy of {escape(name)}: {accuracy.verdict}", escape(accuracy.reason)]
     if accuracy.measures:
         blocks.append(table(MEASURE_HEADINGS, [measure_cells(measure) for measure in accuracy.measures]))
+    blocks += map(escape, describe_class_gaps(accuracy, _MAX_CLASSES))
     if accuracy.blamed_layers:
         blocks.append(f"Most sensitive layers: {escape(', '.join(accuracy.blamed_layers))}")
     if accuracy.advice:

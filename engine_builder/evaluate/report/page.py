@@ -68,13 +68,19 @@ def _verdict(accuracy: Accuracy) -> Element:
             for label, iou in classes
         ]
         parts.append(table(("Classes that agree least", "IoU with the source"), rows))
-    return tag("section", *parts)
+    elif accuracy.class_recalls:
+        recalls: list[list[Element | str]] = [
+            [tag("code", each.label), str(each.images), f"{each.recall:.3f}"]
+            for each in accuracy.class_recalls[:_MAX_CLASSES]
+        ]
+        parts.append(table(("Classes that agree least", "Images", "Recall of the source's results"), recalls))
+    return tag("section", *parts, *map(remark, facts.describe_class_gaps(accuracy, _MAX_NAMES)))
 
 
 def _measure_row(measure: Measure) -> list[Element | str]:
-    name, value, limit, result = facts.measure_cells(measure)
-    described = tag("div", tag("code", name), remark(facts.MEANINGS.get(name, "")))
-    return [described, value, limit, tag("b", result, class_="pass" if measure.passed else "fail")]
+    name, *cells, result = facts.measure_cells(measure)
+    described = tag("div", tag("code", name), remark(facts.MEANINGS.get(measure.name, "")))
+    return [described, *cells, tag("b", result, class_="pass" if measure.passed else "fail")]
 
 
 def _changes(manifest: Manifest) -> Element:

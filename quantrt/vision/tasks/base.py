@@ -16,6 +16,9 @@ from quantrt.vision.results import Result
 # Takes rows of image weights, and returns each score's value for each row. Weights allow bootstrapping.
 Metric = Callable[[Array], dict[str, Array]]
 
+# The gate's measure of the class that the bundle keeps least of.
+WORST_CLASS = "worst_class_recall"
+
 
 # Quantized outputs can overshoot 0 and 1 by a step.
 _SCORE_SLACK = 0.05
@@ -35,6 +38,10 @@ class Agreement(Protocol):
 
     def by_class(self) -> dict[int, float]:
         """Return the agreement of each class id, if the task measures it."""
+        return {}
+
+    def images_behind(self) -> dict[str, int]:
+        """Return the number of images behind each measure that does not use them all."""
         return {}
 
 
@@ -110,6 +117,17 @@ class Task:
         """Convert a `decode_for_gate` value to the result that a client would get."""
         result: Result = decoded
         return result
+
+    def class_evidence(self, decoder: Decoder, source: Any) -> dict[int, float]:
+        """Return how clearly the source finds each class in one image, above 0 and up to 1.
+
+        The key `~class_id` stands for a label that is off, where that is a decision of its own.
+        """
+        return {}
+
+    def class_recall(self, decoder: Decoder, source: Any, bundle: Any) -> dict[int, float]:
+        """For each key of `class_evidence`, return the share of the source's result that the bundle has."""
+        return {}
 
     def describe_difference(self, difference: float) -> str | None:
         """Explain a value of `Agreement.add` in the report, if it has a unit."""

@@ -13,7 +13,10 @@ from quantrt.vision.decoders import Decoder
 from quantrt.vision.decoders.classify import Classify
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Classification
-from quantrt.vision.tasks.base import Agreement, Task
+from quantrt.vision.tasks.base import WORST_CLASS, Agreement, Task
+
+# A label of a multi-label classifier is on above this score.
+_ON = 0.5
 
 
 class ClassifyOptions(BaseModel):
@@ -41,8 +44,11 @@ class ClassificationTask(Task):
     reply = ClassifyFields
     outputs_class_scores = True
 
-    limits = MappingProxyType({"top1_agreement": 0.9, "top_score_error": 0.2})
-    upper_limits = ("top_score_error",)
+    # Set between what correct and broken conversions measure: see docs/accuracy.md.
+    limits = MappingProxyType(
+        {"top1_agreement": 0.9, "top_score_error": 0.2, "label_score_error": 0.15, WORST_CLASS: 0.6}
+    )
+    upper_limits = ("top_score_error", "label_score_error")
 
     def list_reply(self, reply: Mapping[str, Any]) -> tuple[str, list[tuple[str, str]]]:
         return "the best classes", [(each["label"], f"{each['score']:.2f}") for each in reply["classes"]]
@@ -58,26 +64,72 @@ class ClassificationTask(Task):
         classes = decoder.count_classes(outputs, framing.input_hw) or sum(output.size for output in outputs)
         return np.bincount(top.class_ids, top.scores, classes)
 
+    def as_served(self, decoder: Decoder, decoded: Array) -> Classification:
+        best = np.argsort(-decoded, kind="stable")[: decoder.top_k if isinstance(decoder, Classify) else 5]
+        return Classification(decoded[best], best)
+
+    def class_evidence(self, decoder: Decoder, source: Array) -> dict[int, float]:
+        """Weigh each decision by its margin: a near tie flips with any noise, in the source too."""
+        if not _is_multi_label(decoder, source):
+            return {int(source.argmax()): min(_lead(source), 1.0)}
+        margins = (2 * (source - _ON)).clip(-1, 1).tolist()
+        return {each if margin > 0 else ~each: abs(margin) for each, margin in enumerate(margins) if margin}
+
+    def class_recall(self, decoder: Decoder, source: Array, bundle: Array) -> dict[int, float]:
+        if not _is_multi_label(decoder, source):
+            return {int(source.argmax()): float(source.argmax() == bundle.argmax())}
+        on = (bundle > _ON).tolist()
+        return {each: float(on[each]) for each in range(len(on))} | {
+            ~each: float(not on[each]) for each in range(len(on))
+        }
+
+
+def _is_multi_label(decoder: Decoder, scores: Array) -> bool:
+    """Where the model applies its own activation, only the sum of the scores shows which it is."""
+    if not isinstance(decoder, Classify) or decoder.activation == "softmax":
+        return False
+    in_range = scores.min() >= 0 and scores.max() <= 1
+    return decoder.activation == "sigmoid" or bool(
+        in_range and (len(scores) == 1 or abs(scores.sum() - 1) > 0.1)
+    )
+
+
+def _lead(scores: Array) -> float:
+    ranked = np.sort(scores)
+    return float(ranked[-1] - (ranked[-2] if len(ranked) > 1 else 0))
+
 
 @dataclass
 class ClassAgreement(Agreement):
-    _best: list[int] = field(default_factory=list)
+    _best: set[int] = field(default_factory=set)
     # Columns: the source's best score, its lead over the second, the bundle's score there, and agreement.
     _rows: list[tuple[float, float, float, float]] = field(default_factory=list)
+    _decisions: set[frozenset[int]] = field(default_factory=set)
+    _score_errors: Array | float = 0.0  # Summed for each class.
 
-    def add(self, source_scores: Array, bundle_scores: Array) -> None:
-        best, ranked = int(source_scores.argmax()), np.sort(source_scores)
-        lead = ranked[-1] - (ranked[-2] if len(ranked) > 1 else 0)
-        self._best.append(best if len(ranked) > 1 else int(ranked[0] > 0.5))
-        self._rows.append((ranked[-1], lead, bundle_scores[best], bundle_scores.argmax() == best))
+    def add(self, source_scores: Array, bundle_scores: Array) -> float:
+        """Count one image, and return the largest change of a score."""
+        best, errors = int(source_scores.argmax()), np.abs(source_scores - bundle_scores)
+        # The labels that are on beside the best one, or whether a lone label is on.
+        on = np.flatnonzero(source_scores > _ON).tolist()
+        self._decisions.add(frozenset(on if len(source_scores) == 1 else [best, *on]))
+        self._rows.append(
+            (source_scores[best], _lead(source_scores), bundle_scores[best], bundle_scores.argmax() == best)
+        )
+        self._best.add(best)
+        self._score_errors += errors
+        return float(errors.max())
 
     def too_little(self) -> str | None:
-        return "the source model gives them all one class" if len(set(self._best)) < 2 else None
+        varies = len(self._decisions) > 1 or len(self._best) > 1
+        return None if varies else "the source model gives them all one class"
 
     def measures(self) -> dict[str, float]:
         own, lead, partner, agreed = np.array(self._rows, np.float64).T
         return {
             # Weighted by the lead: a near tie flips with any noise, in the source too.
             "top1_agreement": float(np.average(agreed, weights=lead + 1e-12)),
+            "top1_unweighted": float(agreed.mean()),
             "top_score_error": float(np.abs(partner - own).sum() / (np.abs(own).sum() or 1)),
+            "label_score_error": float(np.max(self._score_errors) / np.maximum(np.abs(own), 1).sum()),
         }

@@ -23,7 +23,7 @@ from quantrt.vision.decoders.yolo import YoloV5, YoloV8, YoloX
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Detections, Instances, paired_iou
 from quantrt.vision.tasks.average_precision import MAX_BOXES, AveragePrecision, Objects
-from quantrt.vision.tasks.base import Agreement, Metric, Task
+from quantrt.vision.tasks.base import WORST_CLASS, Agreement, Metric, Task
 from quantrt.vision.tasks.segmentation import CocoRle
 
 _SAME_OBJECT_IOU = 0.5
@@ -79,6 +79,7 @@ class DetectionTask(Task):
             "recall": 0.8,
             "box_iou": 0.88,
             "score_drift": 0.08,
+            WORST_CLASS: 0.5,
             "mask_iou": 0.8,  # Measured only where boxes have masks.
             "keypoint_oks": 0.85,  # These two, only where they have keypoints.
             "keypoint_score_error": 0.1,
@@ -108,6 +109,15 @@ class DetectionTask(Task):
     def as_served(self, decoder: Decoder, decoded: Detections) -> Detections:
         return decoded[decoded.scores > score_threshold_of(decoder)]
 
+    def class_evidence(self, decoder: Decoder, source: Detections) -> dict[int, float]:
+        served, margins = _served_with_margins(decoder, source)
+        return {each: min(total, 1.0) for each, total in _sum_by_class(served, margins).items()}
+
+    def class_recall(self, decoder: Decoder, source: Detections, bundle: Detections) -> dict[int, float]:
+        served, margins = _served_with_margins(decoder, source)
+        kept = _sum_by_class(served, margins * (_match(served, bundle)[0] > score_threshold_of(decoder)))
+        return {each: kept[each] / total for each, total in _sum_by_class(served, margins).items()}
+
     def score_image(self, decoder: Decoder, outputs: Sequence[Array], framing: Framing, truth: Any) -> Any:
         settings = {"score_threshold": _MAP_SCORE_THRESHOLD, "max_detections": MAX_BOXES}
         return truth, decoder.model_copy(update=settings).decode(outputs, framing)
@@ -130,6 +140,17 @@ class InstanceSegmentationTask(DetectionTask):
 def score_threshold_of(decoder: Decoder) -> float:
     """Another package's detector need not be a BoxDecoder. It then applies its own threshold."""
     return decoder.score_threshold if isinstance(decoder, BoxDecoder) else 0.0
+
+
+def _served_with_margins(decoder: Decoder, found: Detections) -> tuple[Detections, Array]:
+    """Return the served boxes, and how far each is from the threshold: those near it come and go by noise."""
+    threshold = score_threshold_of(decoder)
+    served = found[found.scores > threshold]
+    return served, (served.scores.astype(np.float64) - threshold) / max((1 - threshold) / 2, 1e-6)
+
+
+def _sum_by_class(boxes: Detections, values: Array) -> dict[int, float]:
+    return {each: float(values[boxes.class_ids == each].sum()) for each in set(boxes.class_ids.tolist())}
 
 
 def _match(wanted: Detections, found: Detections) -> tuple[Array, Array]:
@@ -172,6 +193,13 @@ class BoxAgreement(Agreement):
         boxes = sum(map(len, self._source))
         found = f"only {count(boxes, 'object')}" if boxes else "nothing"
         return f"the source model finds {found} in them" if boxes < _MIN_BOXES else None
+
+    def images_behind(self) -> dict[str, int]:
+        with_boxes = sum(len(rows) > 0 for rows in self._source)
+        with_pairs = sum(bool(rows[:, 2].any()) for rows in self._source)
+        return dict.fromkeys(("matched_boxes", "recall"), with_boxes) | dict.fromkeys(
+            ("box_iou", "score_drift", "mask_iou"), with_pairs
+        )
 
     def measures(self) -> dict[str, float]:
         own, partner, iou = np.concatenate(self._source).T

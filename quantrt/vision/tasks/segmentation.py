@@ -16,11 +16,13 @@ from quantrt.vision.decoders.semantic import Binary, Semantic
 from quantrt.vision.masks import outline
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Segmentation, label_of
-from quantrt.vision.tasks.base import Agreement, Metric, ReplyFormat, Task
+from quantrt.vision.tasks.base import WORST_CLASS, Agreement, Metric, ReplyFormat, Task
 
 # A class under this share of the pixels flips wholly with a little noise, in the source too.
 _MIN_CLASS_SHARE = 0.005
 _MIN_FOREGROUND_SHARE = 0.002
+# A class that covers this share of an image is clearly in it.
+_CLEAR_SHARE = 0.03
 # The value of pixels that a ground-truth mask leaves unlabelled.
 IGNORED = 255
 
@@ -69,7 +71,9 @@ class SegmentationTask(Task):
     )
 
     # Set between what correct and broken conversions measure: see docs/accuracy.md.
-    limits = MappingProxyType({"pixel_agreement": 0.9, "class_iou": 0.75, "foreground_iou": 0.72})
+    limits = MappingProxyType(
+        {"pixel_agreement": 0.9, "class_iou": 0.75, "foreground_iou": 0.72, WORST_CLASS: 0.25}
+    )
     # Most of the logits' power lies far from any class boundary, which inflates the ratio.
     target_sqnr_db = 30.0
 
@@ -86,6 +90,18 @@ class SegmentationTask(Task):
 
     def agreement(self, decoder: Decoder) -> Agreement:
         return MaskAgreement()
+
+    def class_evidence(self, decoder: Decoder, source: Segmentation) -> dict[int, float]:
+        """Weigh by the root of the area, so that a thin defect counts once enough images show it."""
+        shares = np.bincount(source.label_map.ravel()) / source.label_map.size
+        return {
+            each: min(float(shares[each] / _CLEAR_SHARE) ** 0.5, 1.0) for each in shares.nonzero()[0].tolist()
+        }
+
+    def class_recall(self, decoder: Decoder, source: Segmentation, bundle: Segmentation) -> dict[int, float]:
+        areas = np.bincount(source.label_map.ravel())
+        kept = np.bincount(source.label_map[source.label_map == bundle.label_map], minlength=len(areas))
+        return {each: float(kept[each] / areas[each]) for each in areas.nonzero()[0].tolist()}
 
     def describe_difference(self, difference: float) -> str:
         return f"{difference:.1%} of pixels differ"

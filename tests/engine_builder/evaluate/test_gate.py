@@ -66,7 +66,7 @@ def test_halved_scores_fail(detector_bundle, scene_folder):
     assert judged(detector_bundle, scene_folder).verdict == "pass"
     accuracy = judged(detector_bundle, scene_folder, after=halve)
     assert accuracy.verdict == "fail"
-    assert missed(accuracy) == {"recall", "score_drift", "confirmed_boxes"}
+    assert missed(accuracy) == {"recall", "score_drift", "confirmed_boxes", "worst_class_recall"}
 
 
 def test_lost_relus_fail(segmenter_bundle, scene_folder):
