@@ -67,6 +67,8 @@ def prepare(options: BuildOptions) -> PreparedModel:
     )
     inputs = [tensor_spec(tensor) for tensor in graph.inputs]
     pipeline = fit_spec(draft, graph) if draft else None
+    # A manifest lists the image first, wherever the model has it.
+    inputs.sort(key=lambda one: pipeline is not None and one.name in pipeline.spec.inputs)
     cache = open_cache(options, graph)
     samples = open_samples(options.calib, inputs, pipeline, options.max_samples) if options.calib else None
     if options.min_sqnr_db is not None and options.gate and samples is None:
