@@ -14,7 +14,8 @@ IRuntimeCache IOutputAllocator IProfiler IProgressMonitor ILogger Logger IInt8Ca
 IInt8EntropyCalibrator2 IInt8MinMaxCalibrator"""
 ENUMS = """BuilderFlag NetworkDefinitionCreationFlag MemoryPoolType DataType DeviceType TensorIOMode
 TensorLocation ProfilingVerbosity LayerInformationFormat LayerType TacticSource EngineCapability
-PreviewFeature QuantizationFlag CalibrationAlgoType OnnxParserFlag CudaGraphStrategy ILogger.Severity"""
+PreviewFeature QuantizationFlag CalibrationAlgoType OnnxParserFlag CudaGraphStrategy
+ExecutionContextAllocationStrategy ILogger.Severity"""
 FUNCTIONS = "init_libnvinfer_plugins get_plugin_registry"
 
 

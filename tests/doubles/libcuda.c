@@ -105,6 +105,7 @@ static int copy(void *dst, const void *src, size_t n, Stream *stream) {
 /* Not CUDA: hooks for tests. A fake engine queues its work as a kernel, which returns an error code. */
 int double_launch(Stream *stream, int (*kernel)(void)) { return enqueue(stream, (Work){.kernel = kernel}); }
 int double_is_capturing(Stream *stream) { return stream->capturing; }
+void double_delay(int ms) { clock_ms += ms; }
 int double_copies(void) { return copies; }
 int double_graph_launches(void) { return graph_launches; }
 int double_holds(const void *address, size_t n) { return in_bounds(address, n); }
@@ -167,7 +168,11 @@ int cuCtxCreate_v2(void **c, unsigned flags, int d) { NEED_INIT; return cuCtxPus
 int cuCtxDetach(void *c) { return cuCtxPopCurrent_v2(NULL); }
 int cuCtxGetDevice(int *d) { NEED_CONTEXT; *d = 0; return OK; }
 
-int cuMemGetInfo_v2(size_t *available, size_t *total) { NEED_CONTEXT; *available = 3ull << 30, *total = 8ull << 30; return OK; }
+int cuMemGetInfo_v2(size_t *available, size_t *total) {
+    NEED_CONTEXT;
+    *available = setting("CUDA_DOUBLE_FREE_MIB", 3072) << 20;
+    return cuDeviceTotalMem_v2(total, 0);
+}
 int cuMemAlloc_v2(void **p, size_t n) { return allocate(p, n); }
 int cuMemHostAlloc(void **p, size_t n, unsigned flags) { return allocate(p, n); }
 int cuMemAllocHost_v2(void **p, size_t n) { return allocate(p, n); }

@@ -88,6 +88,7 @@ class Builder:
             "model": base64.b64encode(network._model).decode(),
             "flags": flags,
             "profile": profile,
+            "other_profiles": [one._shapes for one in config._profiles[1:]],
             "types": network._types,
             "inputs": [tensor.name for tensor in network._inputs],
             "shapes": network._shapes,

@@ -15,9 +15,13 @@ import weakref
 
 import numpy as np
 
+from tests.doubles import trt_cupy
 from tests.doubles.trt_faults import fails
 
 _ILLEGAL_ADDRESS = 700
+ACTIVATION_BYTES = 1 << 20
+# The profile and the input shapes of each launch in this process.
+LAUNCHES = []
 _NUMPY_NAMES = {"FLOAT": "float32", "HALF": "float16"}
 _ONNX_NAMES = {"tensor(float)": "float32"}
 
@@ -55,6 +59,10 @@ def _rounded(data):
     return model.SerializeToString()
 
 
+def _profiles(plan):
+    return [plan["profile"], *plan.get("other_profiles", ())]
+
+
 class Runtime:
     def __init__(self, logger):
         self._logger = logger
@@ -87,6 +95,8 @@ class EngineInspector:
 
 class ICudaEngine:
     num_io_tensors = property(lambda self: len(self._plan["types"]))
+    num_optimization_profiles = property(lambda self: len(_profiles(self._plan)))
+    device_memory_size = device_memory_size_v2 = property(lambda self: ACTIVATION_BYTES)
 
     def get_tensor_name(self, index):
         return sorted(self._plan["types"])[index]  # Not the model's order, which nothing promises.
@@ -101,7 +111,7 @@ class ICudaEngine:
         return tuple(self._plan["shapes"][name])
 
     def get_tensor_profile_shape(self, name, profile_index):
-        return [tuple(shape) for shape in self._plan["profile"][name]]
+        return [tuple(shape) for shape in _profiles(self._plan)[profile_index][name]]
 
     def get_tensor_format(self, name):
         return types.SimpleNamespace(name="LINEAR")
@@ -115,7 +125,9 @@ class ICudaEngine:
     def create_runtime_config(self):
         return self._new("IRuntimeConfig")
 
-    def create_execution_context(self, runtime_config=None):
+    def create_execution_context(self, given=None):
+        is_user_managed = getattr(given, "name", None) == "USER_MANAGED"
+        runtime_config = None if is_user_managed else given
         if fails("create_execution_context", self._logger):
             return None
         dynamic = any(-1 in self._plan["shapes"][name] for name in self._plan["inputs"])
@@ -124,24 +136,34 @@ class ICudaEngine:
         if self._plan["dla_core"] not in (-1, self._dla_core):
             raise RuntimeError("The runtime's DLA core was not set")
         self._contexts.append(None)
-        session = _session(base64.b64decode(self._plan["model"]))
+        if len(self._contexts) == 1:
+            self._session, self._known_shapes = _session(base64.b64decode(self._plan["model"])), {}
         state = {
             "plan": self._plan,
             "logger": self._logger,
-            "session": session,
+            "session": self._session,
+            "profile": 0,
+            "memory": 0 if is_user_managed else None,
             "shapes": {},
             "addresses": {},
             "kernels": [],
             "warm": False,
-            "known_shapes": {},
+            "known_shapes": self._known_shapes,
             "config": runtime_config and weakref.ref(runtime_config),  # As in the binding, it is not kept.
         }
         return self._new("IExecutionContext", thread=threading.current_thread(), **state)
 
 
 class IExecutionContext:
+    def set_optimization_profile_async(self, profile_index, stream_handle):
+        self._profile, self._shapes = profile_index, {}
+        return profile_index < len(_profiles(self._plan))
+
+    def set_device_memory(self, memory, size):
+        self._memory = memory if size >= ACTIVATION_BYTES else 0
+
     def set_input_shape(self, name, shape):
-        low, _, high = self._plan["profile"][name]
+        low, _, high = _profiles(self._plan)[self._profile][name]
         if fails("set_input_shape", self._logger):
             return False
         if len(shape) != len(low) or not all(a <= b <= c for a, b, c in zip(low, shape, high, strict=True)):
@@ -164,6 +186,10 @@ class IExecutionContext:
     def execute_async_v3(self, stream_handle):
         if fails("execute_async_v3", self._logger):
             return False
+        if self._memory == 0:
+            return self._refuse("The context has no activation memory")
+        if os.environ.get("FAKE_TENSORRT_CUPY"):
+            return trt_cupy.launch(stream_handle, self._shapes, self._addresses)
         if threading.current_thread() is not self._thread or not cuda_double().double_context_depth():
             return self._refuse("Called from another thread, or with no CUDA context")
         if not stream_handle:
@@ -191,6 +217,17 @@ class IExecutionContext:
 
     def _compute(self, shapes, addresses):
         fault = os.environ.get("FAKE_TENSORRT_FAULT")
+        LAUNCHES.append((self._profile, shapes))
+        if shapes != self._shapes or addresses != self._addresses:  # A graph holds its context's old state.
+            return _ILLEGAL_ADDRESS
+        if self._memory and not cuda_double().double_holds(
+            ctypes.c_void_p(self._memory), ctypes.c_size_t(ACTIVATION_BYTES)
+        ):
+            return _ILLEGAL_ADDRESS
+        if (slow := os.environ.get("FAKE_TENSORRT_SLOW_OP")) and self._has_operator(slow):
+            cuda_double().double_delay(4)
+        if fault == "kernel:wrong-in-batches" and self._profile:
+            fault = "kernel:wrong"
         try:
             feeds = {name: self._device_array(name, shape, addresses) for name, shape in shapes.items()}
             for name, array in self._run(feeds).items():
@@ -202,6 +239,14 @@ class IExecutionContext:
         except RuntimeError:
             return _ILLEGAL_ADDRESS
         return _ILLEGAL_ADDRESS if fault == "kernel:crash" else 0
+
+    def _has_operator(self, op):
+        import onnx
+
+        return any(
+            node.op_type == op
+            for node in onnx.load_from_string(base64.b64decode(self._plan["model"])).graph.node
+        )
 
     def _run(self, feeds):
         types = {one.name: _ONNX_NAMES.get(one.type, one.type[7:-1]) for one in self._session.get_inputs()}

@@ -1,7 +1,7 @@
 """Call TensorRT's builder through Polygraphy."""
 
 import glob
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ class CompileOptions:
     # Nodes that a weakly typed build must keep out of FP16, and out of INT8.
     in_fp32: Collection[str] = ()
     in_float: Collection[str] = ()
+    # Further profiles within the first, whose kernels are chosen for other shapes.
+    other_profiles: Sequence[Mapping[str, ShapeRange]] = ()
 
 
 def compile_plan(kit: Toolkit, model: bytes, request: CompileOptions) -> bytes:
@@ -34,7 +36,7 @@ def compile_plan(kit: Toolkit, model: bytes, request: CompileOptions) -> bytes:
     constrained = kit.has_flags and _constrain(trt, network, request)
     limit = request.workspace_mib
     config = loaders.CreateConfig(
-        profiles=[_profile(request.profile)],
+        profiles=[_profile(one) for one in (request.profile, *request.other_profiles)],
         profiling_verbosity=trt.ProfilingVerbosity.DETAILED,
         int8=kit.has_flags and (has_qdq or request.calibrator is not None),
         fp16=request.fp16_flag,

@@ -6,6 +6,7 @@ import onnx_graphsurgeon as gs
 from polygraphy.exception import PolygraphyException
 
 from engine_builder.engine.builder import implicit, kernels
+from engine_builder.engine.builder.argmax import choose_argmax
 from engine_builder.engine.builder.compile import CompileOptions, compile_plan
 from engine_builder.engine.builder.toolkit import Toolkit
 from engine_builder.engine.builder.verify import compare_engine, probe_inputs
@@ -20,10 +21,14 @@ from engine_builder.ir.operators import DEQUANTIZE, QUANTIZE, before_layers
 from quantrt.bundle import FLOAT_MODEL, MODEL
 from quantrt.console import count
 from quantrt.errors import InputError, MachineError
-from quantrt.options import Precision
+from quantrt.options import Form, Precision
 from quantrt.runtime.tensorrt.engines import Layer, Outcome
+from quantrt.runtime.tensorrt.options import ShapeRange
+from quantrt.runtime.tensorrt.plans import can_share_memory
 
 _MAX_RETRIES = 8
+# A second profile costs a second round of kernel timing, which a batch this small does not repay.
+_SMALL_BATCH = 2
 
 
 @dataclass
@@ -34,6 +39,7 @@ class _Build:
     ranges: Ranges | None  # None where FP16 is not wanted, or cannot be measured.
     workspace_mib: int | None
     retries: list[str] = field(default_factory=list)
+    other_profiles: list[dict[str, ShapeRange]] = field(default_factory=list)
 
 
 def make_engine(kit: Toolkit) -> Outcome:
@@ -53,19 +59,23 @@ def make_engine(kit: Toolkit) -> Outcome:
     serving.notes[:0] = notes
     wants_half = precision != Precision.FP32 and bool(serving.probes)
     ranges = measure_ranges(serving.graph, serving.probes, facts) if wants_half else None
+    checked = bool(job.verify and serving.probes and kit.open_stream)
+    wanted = facts.outputs_on(serving.graph, serving.probes) if checked else []
     build = _Build(kit, serving, precision, ranges, kit.workspace_mib())
     if is_implicit:
         batches = implicit.batches_of(job, serving, samples) if samples else iter(())
         with implicit.calibrator(kit, cache, batches) as calibrator:
             plan = _compile(build, calibrator)
     else:
+        if ranges is not None and job.options.settings.dla_core is None:
+            serving.notes += choose_argmax(kit, serving.graph, serving.probes[0], ranges.overflowing)
+        build.other_profiles = _full_batch_profiles(kit, serving)
         plan = _compile(build, None)
     (kit.scratch / PLAN).write_bytes(plan)
     outcome = _describe(build, plan)
-    if not (job.verify and serving.probes and kit.open_stream):
+    if not checked:
         return outcome
     kit.report("Comparing its outputs with ONNX Runtime's")
-    wanted = facts.outputs_on(serving.graph, serving.probes)
     comparison = compare_engine(kit, serving.probes, wanted, precision, measured_on, serving)
     return outcome.model_copy(update={"comparison": comparison})
 
@@ -91,6 +101,16 @@ def _possible_precision(kit: Toolkit, notes: list[str]) -> Precision:
     return Precision.INT8
 
 
+def _full_batch_profiles(kit: Toolkit, serving: ServingGraph) -> list[dict[str, ShapeRange]]:
+    """Return a profile tuned for the largest batch, where the runtime can switch to it under load."""
+    if kit.job.options.form != Form.IMAGES or not serving.batches or not can_share_memory(kit.trt):
+        return []
+    ((name, shapes),) = serving.profile.items()
+    if shapes.max[0] <= _SMALL_BATCH:
+        return []
+    return [{name: ShapeRange(min=(2, *shapes.min[1:]), opt=shapes.max, max=shapes.max)}]
+
+
 def _compile(build: _Build, calibrator: object) -> bytes:
     """Build the plan. If a node has no INT8 kernel, retry with that node in float."""
     kit, graph, attempts = build.kit, build.serving.graph, 0
@@ -100,6 +120,7 @@ def _compile(build: _Build, calibrator: object) -> bytes:
         workspace_mib=build.workspace_mib,
         calibrator=calibrator,
         in_fp32=_overflowing(build),
+        other_profiles=build.other_profiles,
     )
     if calibrator is not None:  # One scale for boxes and scores together would zero the scores.
         tail = {node.name for node in graph.nodes} - before_layers(graph)
@@ -180,4 +201,5 @@ def _inspect(kit: Toolkit, plan: bytes) -> list[Layer]:
         raise MachineError(f"TensorRT cannot load the engine that it has just built.\nFirst error: {reason}")
     report = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
     del engine  # Before its runtime.
-    return kernels.layers_by_inspector(str(report))
+    # The layers of further profiles repeat those of the first.
+    return [layer for layer in kernels.layers_by_inspector(str(report)) if "[profile " not in layer.name]

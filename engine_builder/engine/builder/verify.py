@@ -14,7 +14,7 @@ from quantrt.bundle import Bundle
 from quantrt.errors import MachineError
 from quantrt.options import Precision
 from quantrt.runtime.tensorrt.engines import Comparison
-from quantrt.runtime.tensorrt.execution import open_execution
+from quantrt.runtime.tensorrt.execution import Execution, open_execution
 from quantrt.runtime.tensorrt.plans import PlanFile
 from quantrt.runtime.tensorrt.tail import Tail
 from quantrt.tensors import Tensors
@@ -54,6 +54,9 @@ def compare_engine(
     )
     with open_execution(kit.trt, kit.open_stream, file) as execution:
         found = [execution.run(feeds)[0] for feeds in probes]
+        if serving and serving.batches and execution.plan.engine.num_optimization_profiles > 1:
+            found.append(_in_a_full_batch(execution, probes[0]))
+            probes, wanted = [*probes, probes[0]], [*wanted, wanted[0]]
     least_db, least_share = _MINIMUM[precision]
     ranked = ranked_outputs(serving.graph) if serving else {}
     sides = [[sorted_rows(outputs, ranked) for outputs in side] for side in (wanted, found)]
@@ -68,7 +71,7 @@ def compare_engine(
             f"On {measured_on}, its output '{name}' is {worst.sqnr_db:.0f} dB from ONNX Runtime's{equal}, "
             f"and {precision} needs {least_db:.0f} dB"
         )
-    matched = _matched_boxes(kit, serving, wanted, found) if serving and ranked else None
+    matched = _matched_boxes(kit, serving, probes, wanted, found) if serving and ranked else None
     if matched is not None and matched < _MINIMUM_BOXES[precision]:
         raise _wrong_results(
             f"On {measured_on}, it finds {matched:.0%} of ONNX Runtime's confident boxes, "
@@ -83,6 +86,16 @@ def compare_engine(
     )
 
 
+def _in_a_full_batch(execution: Execution, feeds: Tensors) -> Tensors:
+    """Return the outputs for `feeds` as the last rows of the largest batch, which has kernels of its own."""
+    ((name, images),) = feeds.items()
+    rows = len(images)
+    padding = np.zeros((execution.plan.profile[name].max[0] - rows, *images.shape[1:]), images.dtype)
+    batch = {name: np.concatenate([padding, images])}
+    execution.run(batch)  # A shape gets its own profile when it recurs.
+    return {output: values[-rows:] for output, values in execution.run(batch)[0].items()}
+
+
 def _wrong_results(evidence: str) -> MachineError:
     return MachineError(
         f"The engine was built but gives wrong results, so it was not kept. {evidence}.\n"
@@ -91,7 +104,7 @@ def _wrong_results(evidence: str) -> MachineError:
 
 
 def _matched_boxes(
-    kit: Toolkit, serving: ServingGraph, wanted: list[Tensors], found: list[Tensors]
+    kit: Toolkit, serving: ServingGraph, probes: list[Tensors], wanted: list[Tensors], found: list[Tensors]
 ) -> float | None:
     """Return the share of confident boxes in `wanted` that `found` has too, or None if there are none."""
     spec = kit.job.manifest.spec
@@ -105,7 +118,7 @@ def _matched_boxes(
         return decoder.every_anchor(values, spec.preprocess.size_hw)
 
     matched = total = 0.0
-    for feeds, *sides in zip(serving.probes, wanted, found, strict=True):
+    for feeds, *sides in zip(probes, wanted, found, strict=True):
         reference, own = (boxes(feeds, outputs) for outputs in sides)
         reference = reference[reference.scores > _CONFIDENT_SCORE]
         own = own[own.scores > _CONFIDENT_SCORE / 2]

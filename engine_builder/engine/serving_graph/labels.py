@@ -5,11 +5,12 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from engine_builder.engine.serving_graph.facts import GraphFacts
-from engine_builder.ir.edit import Editor, produced_by, tidy
+from engine_builder.ir.edit import Editor, detach, produced_by, tidy
 from quantrt.tensors import Shape, Tensors
 from quantrt.vision.decoders.semantic import Semantic
 
 _TYPES = onnx.TensorProto
+_AXES_AS_INPUT_OPSET = 18
 
 
 def append_argmax(
@@ -65,3 +66,27 @@ def _argmax(
             coordinate_transformation_mode="half_pixel",
         )
     return editor.add("ArgMax", "labels/argmax", [logits], axis=axis, keepdims=0), classes
+
+
+def reduce_argmax(graph: gs.Graph, node: gs.Node, shape: Shape) -> None:
+    """ArgMax(x) -> ReduceMin(Where(x < ReduceMax(x), last id, ids)), in FP16. Exact for FP16 logits.
+
+    `shape` is that of x. The Cast makes both readers see the same rounding, whatever precision x gets.
+    """
+    editor, name, (result,) = Editor(graph), node.name, node.outputs
+    axis, keepdims = node.attrs.get("axis", 0) % len(shape), node.attrs.get("keepdims", 1)
+
+    def reduce(op: str, tensor: gs.Tensor, keep: int) -> gs.Variable:
+        if graph.opset < _AXES_AS_INPUT_OPSET:
+            return editor.add(op, f"{name}/{op}", [tensor], axes=[axis], keepdims=keep)
+        axes = editor.constant(f"{name}/axes", [axis], np.int64)
+        return editor.add(op, f"{name}/{op}", [tensor, axes], keepdims=keep)
+
+    ids = np.arange(shape[axis]).reshape([-1 if index == axis else 1 for index in range(len(shape))])
+    choices = [editor.constant(f"{name}/ids", one, np.float16) for one in (ids.max(keepdims=True), ids)]
+    logits = editor.add("Cast", f"{name}/logits", [node.inputs[0]], to=_TYPES.FLOAT16)
+    is_less = editor.add("Less", f"{name}/less", [logits, reduce("ReduceMax", logits, 1)])
+    labels = reduce("ReduceMin", editor.add("Where", f"{name}/where", [is_less, *choices]), keepdims)
+    detach(node)
+    editor.add_node("Cast", f"{name}/labels", [labels], [result], to=_TYPES.INT64)
+    tidy(graph)

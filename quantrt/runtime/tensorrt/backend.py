@@ -31,6 +31,7 @@ class GpuBackend(Backend):
             trt = importlib.import_module(MODULES[builder.flavour])
             self._contexts = ContextPool(trt, open_stream, file, CONTEXTS)
         self.description += f", through {self._contexts.binding}"
+        self.concurrency = self._contexts.size
         plan = self._contexts.plan
         self.inputs, self.outputs, self.profile = plan.inputs, plan.outputs, plan.profile
 

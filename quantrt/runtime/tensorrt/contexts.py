@@ -14,11 +14,14 @@ from typing import Any, Generic, TypeVar
 from quantrt.errors import InputError, MachineError
 from quantrt.runtime.tensorrt.cuda import Stream
 from quantrt.runtime.tensorrt.execution import Execution, open_execution
+from quantrt.runtime.tensorrt.machine import free_host_bytes
 from quantrt.runtime.tensorrt.plans import LoadedPlan, PlanFile
 
 Resource = TypeVar("Resource")
 Result = TypeVar("Result")
 
+# A further context only hides copies, so it may take no more than this share of the free memory.
+_SPARE_SHARE = 1 / 8
 # A sticky error ruins the primary context, and with it every model of the process.
 _context_lost = threading.Event()
 
@@ -95,7 +98,7 @@ def _without_locals(error: BaseException) -> BaseException:
 
 
 class ContextPool:
-    """`count` execution contexts for one plan. `call` runs work on an idle one."""
+    """Up to `count` execution contexts for one plan, as memory allows. `call` runs work on an idle one."""
 
     def __init__(self, trt: Any, open_stream: Callable[[], Stream], file: PlanFile, count: int) -> None:
         self._owners: list[OwnerThread[Execution]] = []
@@ -111,9 +114,15 @@ class ContextPool:
                 self._idle.put(owner)
                 self.plan, self.binding = owner.call(lambda one: (one.plan, one.stream.binding))
                 source = self.plan if self.plan.shareable else file
+                if not owner.call(_has_room_for_another):
+                    break
         except BaseException:
             self.close()
             raise
+
+    @property
+    def size(self) -> int:
+        return len(self._owners)
 
     @property
     def healthy(self) -> bool:
@@ -130,6 +139,14 @@ class ContextPool:
 
     def close(self) -> None:
         _close(self._owners)
+
+
+def _has_room_for_another(execution: Execution) -> bool:
+    plan, stream = execution.plan, execution.stream
+    needed = execution.memory_bytes + (0 if plan.shareable else plan.file.path.stat().st_size)
+    # On a Jetson, CUDA leaves the page cache out of its free memory.
+    free = free_host_bytes() if stream.integrated else None
+    return needed <= _SPARE_SHARE * (stream.free_bytes() if free is None else free)
 
 
 def _close(owners: list[OwnerThread[Execution]]) -> None:

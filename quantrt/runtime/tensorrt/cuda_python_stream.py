@@ -71,6 +71,14 @@ class CudaBuffer:
         self._cleanup.close()
 
 
+class CudaMemory:
+    def __init__(self, nbytes: int) -> None:
+        self.address = int(_call(driver.cuMemAlloc, nbytes))
+
+    def free(self) -> None:
+        driver.cuMemFree(self.address)
+
+
 class CudaGraph:
     def __init__(self, executable: Any, stream: Any) -> None:
         self._executable, self._stream = executable, stream
@@ -107,6 +115,9 @@ class CudaStream:
 
     def allocate(self, nbytes: int, *, mapped: bool) -> CudaBuffer:
         return CudaBuffer(nbytes, self._raw, mapped)
+
+    def allocate_device(self, nbytes: int) -> CudaMemory:
+        return CudaMemory(nbytes)
 
     def timed(self, enqueue: Callable[[], None]) -> None:
         _call(driver.cuEventRecord, self._events[0], self._raw)

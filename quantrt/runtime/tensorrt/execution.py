@@ -1,19 +1,25 @@
-"""One execution context on one stream, using the API of TensorRT 8.5 and later. Not thread-safe."""
+"""Run an engine on one stream, using the API of TensorRT 8.5 and later. Not thread-safe."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from quantrt.errors import InputError, MachineError
-from quantrt.runtime.tensorrt.cuda import Buffer, Graph, Stream
-from quantrt.runtime.tensorrt.plans import REMOVE_IT, LoadedPlan, PlanFile, take_first_error
+from quantrt.runtime.tensorrt.cuda import Buffer, DeviceMemory, Graph, Stream
+from quantrt.runtime.tensorrt.plans import REMOVE_IT, LoadedPlan, PlanFile, can_share_memory, take_first_error
 from quantrt.tensors import Array, Shape, Tensors
 
 # TensorRT must run a shape once before it can be captured, and a capture pays only if the shape stays.
 _RUNS_BEFORE_CAPTURE = 2
+# A shape recurs if it is among the last few that had no context of their own.
+_RECENT_SHAPES, _MAX_DEDICATED = 32, 16
+
+Shapes = dict[str, Shape]
 
 
 @contextmanager
@@ -33,69 +39,123 @@ def open_execution(
         yield execution
 
 
+class _Context:
+    """A TensorRT execution context, the shapes that it is bound to, and its CUDA graph for them."""
+
+    def __init__(self, handle: Any, runs_before_capture: int) -> None:
+        self.handle, self.runs_before_capture = handle, runs_before_capture
+        self.input_shapes: Shapes | None = None
+        self.output_shapes: Shapes = {}
+        self.graph: Graph | None = None
+        self.runs = 0
+
+    def unbind(self) -> None:
+        graph, self.graph, self.input_shapes, self.runs = self.graph, None, None, 0
+        if graph is not None:
+            graph.free()
+
+
 class Execution:
+    """Runs one request at a time.
+
+    A CUDA graph is valid only while its context keeps its shapes. So from TensorRT 10.1, each shape that
+    recurs gets a context of its own, and all contexts share one block of activation memory.
+    """
+
     def __init__(self, stream: Stream, plan: LoadedPlan) -> None:
         self.stream, self.plan = stream, plan
         # Only the GPU is documented to reach mapped memory.
         self.mapped = stream.integrated and plan.file.dla_core is None
         self._dtypes = {spec.name: np.dtype(spec.dtype) for spec in (*plan.inputs, *plan.outputs)}
         self._buffers: dict[str, Buffer] = {}
-        self._output_shapes: dict[str, Shape] = {}
-        self._input_shapes: dict[str, Shape] | None = None
-        self._context: Any = None
+        self._activations: DeviceMemory | None = None
+        self._general = _Context(None, _RUNS_BEFORE_CAPTURE)  # It takes any shape.
+        self._dedicated: dict[tuple[Shape, ...], _Context] = {}
+        self._recent: deque[tuple[Shape, ...]] = deque(maxlen=_RECENT_SHAPES)
         self._config: Any = None
-        self._graph: Graph | None = None
-        self._may_capture, self._runs_of_shape = True, 0
-
-    def start(self) -> None:
-        """Allocate buffers for the largest shapes, so that running out of memory happens at startup."""
-        self._make_context(graphs=True)
-        self._bind({name: shapes.max for name, shapes in self.plan.profile.items()})
-
-    def _make_context(self, *, graphs: bool) -> None:
-        trt, engine = self.plan.trt, self.plan.engine
-        self._drop_graph()
-        self._context = self._config = self._input_shapes = None
         # TensorRT-RTX runs a new shape on slow kernels while it compiles better ones. A capture from
         # outside would keep the slow ones, so it is left to capture by itself.
-        captures_itself = hasattr(trt, "CudaGraphStrategy")
-        self._may_capture = graphs and not captures_itself
-        if graphs and captures_itself:
+        self._captures_itself = hasattr(plan.trt, "CudaGraphStrategy")
+        self._may_capture, self._may_dedicate = not self._captures_itself, False
+
+    def start(self) -> None:
+        """Allocate for the largest shapes, so that running out of memory happens at startup."""
+        varies = any(shapes.min != shapes.max for shapes in self.plan.profile.values())
+        if varies and can_share_memory(self.plan.trt) and self.plan.file.dla_core is None:
+            self._activations = self.stream.allocate_device(max(self.plan.activation_bytes, 1))
+            self._may_dedicate = True
+        self._general.handle = self._new_context(own_graphs=self._captures_itself)
+        self._bind(self._general, {name: shapes.max for name, shapes in self.plan.profile.items()})
+
+    @property
+    def memory_bytes(self) -> int:
+        """The memory of its activations and of its input and output buffers."""
+        return self.plan.activation_bytes + sum(buffer.host.size for buffer in self._buffers.values())
+
+    def _new_context(self, *, own_graphs: bool = False, profile: int = 0) -> Any:
+        trt, engine = self.plan.trt, self.plan.engine
+        if own_graphs:
             self._config = engine.create_runtime_config()  # The binding does not keep it alive.
             _check(self._config is not None, "make a runtime configuration")
             self._config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-            self._context = engine.create_execution_context(self._config)
+            context = engine.create_execution_context(self._config)
+        elif self._activations is not None:
+            context = engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         else:
-            self._context = engine.create_execution_context()
-        _check(self._context is not None, "make an execution context")
+            context = engine.create_execution_context()
+        _check(context is not None, "make an execution context")
+        if profile:
+            _check(context.set_optimization_profile_async(profile, self.stream.handle), "select a profile")
+        if self._activations is not None:
+            context.set_device_memory(self._activations.address, self.plan.activation_bytes)
         # The detail kept for the inspector would slow every launch.
-        self._context.nvtx_verbosity = trt.ProfilingVerbosity.NONE
+        context.nvtx_verbosity = trt.ProfilingVerbosity.NONE
+        return context
 
-    def _bind(self, input_shapes: dict[str, Shape]) -> None:
-        if input_shapes == self._input_shapes:
+    def _context_for(self, shapes: Shapes) -> _Context:
+        key = tuple(shapes[spec.name] for spec in self.plan.inputs)
+        if key in self._dedicated or not self._may_dedicate:
+            return self._dedicated.get(key, self._general)
+        if key not in self._recent or len(self._dedicated) == _MAX_DEDICATED:
+            self._recent.append(key)
+            return self._general
+        try:
+            handle = self._new_context(profile=self.plan.best_profile(shapes))
+        except MachineError:  # Out of memory. The general context gives the same results.
+            self._may_dedicate = False
+            return self._general
+        return self._dedicated.setdefault(key, _Context(handle, runs_before_capture=1))
+
+    def _bind(self, context: _Context, input_shapes: Shapes) -> None:
+        if input_shapes == context.input_shapes:
             return
-        self._input_shapes = None  # Until every call below has succeeded.
-        self._drop_graph()  # It holds the context's state for the old shapes.
+        context.unbind()  # Until every call below has succeeded.
+        handle = context.handle
         for name, shape in input_shapes.items():
-            _check(self._context.set_input_shape(name, shape), f"set the shape of '{name}'")
+            _check(handle.set_input_shape(name, shape), f"set the shape of '{name}'")
         for spec in self.plan.outputs:
-            shape = self._output_shapes[spec.name] = tuple(self._context.get_tensor_shape(spec.name))
+            shape = context.output_shapes[spec.name] = tuple(handle.get_tensor_shape(spec.name))
             if any(size < 0 for size in shape):
                 raise MachineError(
                     f"The size of the output '{spec.name}' depends on the data, as after NonMaxSuppression, "
                     f"and the TensorRT backend needs it before the run. {REMOVE_IT}"
                 )
-        for name, shape in (input_shapes | self._output_shapes).items():
+        for name, shape in (input_shapes | context.output_shapes).items():
             self._reserve(name, math.prod(shape) * self._dtypes[name].itemsize)
-            _check(self._context.set_tensor_address(name, self._buffers[name].address), f"bind '{name}'")
-        self._input_shapes = input_shapes
+            _check(handle.set_tensor_address(name, self._buffers[name].address), f"bind '{name}'")
+        context.input_shapes = input_shapes
 
     def _reserve(self, name: str, nbytes: int) -> None:
         # A smaller input can give a larger output.
         if name in self._buffers and self._buffers[name].host.size < nbytes:
+            self._unbind_all()  # Each holds the old address.
             self._buffers.pop(name).free()
         if name not in self._buffers:  # CUDA refuses 0 bytes.
             self._buffers[name] = self.stream.allocate(max(nbytes, 1), mapped=self.mapped)
+
+    def _unbind_all(self) -> None:
+        for context in (self._general, *self._dedicated.values()):
+            context.unbind()
 
     def _staged(self, name: str, shape: Shape) -> Array:
         dtype = self._dtypes[name]
@@ -106,36 +166,33 @@ class Execution:
         for name, array in feeds.items():
             _check_fits(name, array, self._dtypes[name])
         take_first_error()  # An older error must not be blamed for a new failure.
-        self._bind({name: array.shape for name, array in feeds.items()})
-        if self._may_capture and self._graph is None and self._runs_of_shape >= _RUNS_BEFORE_CAPTURE:
-            self._capture()
-        results = {name: self._staged(name, shape) for name, shape in self._output_shapes.items()}
+        shapes = {name: array.shape for name, array in feeds.items()}
+        context = self._context_for(shapes)
+        self._bind(context, shapes)
+        if self._may_capture and context.graph is None and context.runs >= context.runs_before_capture:
+            self._capture(context)
+        results = {name: self._staged(name, shape) for name, shape in context.output_shapes.items()}
         try:
             for name, array in feeds.items():
                 staged = self._staged(name, array.shape)
                 staged[...] = array
                 self._buffers[name].upload(staged.nbytes)
-            self.stream.timed(self._graph.launch if self._graph else self._enqueue)
+            self.stream.timed(context.graph.launch if context.graph else partial(self._enqueue, context))
             for name, staged in results.items():
                 self._buffers[name].download(staged.nbytes)
         finally:
             # After a failure too: queued copies must not meet the next request's data.
             self.stream.synchronize()
-        self._runs_of_shape += 1
+        context.runs += 1
         return {name: staged.copy() for name, staged in results.items()}, self.stream.elapsed_ms()
 
-    def _enqueue(self) -> None:
-        _check(self._context.execute_async_v3(self.stream.handle), "run the engine")
+    def _enqueue(self, context: _Context) -> None:
+        _check(context.handle.execute_async_v3(self.stream.handle), "run the engine")
 
-    def _capture(self) -> None:
-        self._graph = self.stream.capture(lambda: self._context.execute_async_v3(self.stream.handle))
-        self._may_capture = self._graph is not None  # Loops and conditions cannot be captured.
+    def _capture(self, context: _Context) -> None:
+        context.graph = self.stream.capture(lambda: context.handle.execute_async_v3(self.stream.handle))
+        self._may_capture = context.graph is not None  # Loops and conditions cannot be captured.
         take_first_error()
-
-    def _drop_graph(self) -> None:
-        graph, self._graph, self._runs_of_shape = self._graph, None, 0
-        if graph is not None:
-            graph.free()
 
     def layer_times_ms(self, feeds: Mapping[str, Array], runs: int) -> dict[str, float]:
         """Return each layer's mean time. The profiler stays attached and slows all later runs."""
@@ -145,20 +202,31 @@ class Execution:
             def report_layer_time(self, layer_name: str, ms: float) -> None:
                 times[layer_name] = times.get(layer_name, 0) + ms / runs
 
-        if self._config is not None:  # A graph, whoever captured it, hides the layers.
-            self._make_context(graphs=False)
-        self._drop_graph()
+        # A graph, whoever captured it, hides the layers.
+        self._drop_dedicated()
         self._may_capture = False
-        self._context.profiler = self._profiler = Profiler()
+        if self._config is not None:
+            self._general.handle = self._config = None
+            self._general.handle = self._new_context()
+        self._general.handle.profiler = self._profiler = Profiler()
         for _ in range(runs):
             self.run(feeds)
         return dict(times)
 
+    def _drop_dedicated(self) -> None:
+        self._unbind_all()
+        self._may_dedicate = False
+        while self._dedicated:
+            self._dedicated.popitem()[1].handle = None
+
     def close(self) -> None:
-        self._drop_graph()
-        self._context = self._config = None
+        self._drop_dedicated()
+        self._general.handle = self._config = None
         while self._buffers:
             self._buffers.popitem()[1].free()
+        if self._activations is not None:
+            self._activations.free()
+            self._activations = None
 
 
 def _check(succeeded: bool, action: str) -> None:

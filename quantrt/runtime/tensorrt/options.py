@@ -11,7 +11,7 @@ from quantrt.options import Calibrator, Form, Precision
 from quantrt.tensors import FREE, Shape, TensorSpec, show_shape
 
 # Increment when the same options start to give a different engine, so that older ones are not reused.
-RECIPE = 2
+RECIPE = 3
 IMAGE_MAX_BATCH = 8
 
 

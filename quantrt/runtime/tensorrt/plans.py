@@ -5,8 +5,9 @@ A TensorRT call that fails returns only None or False; the reason goes to the lo
 
 import ctypes
 import functools
+import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 from quantrt.console import warn
 from quantrt.errors import InputError, MachineError
 from quantrt.runtime.tensorrt.options import ShapeRange
-from quantrt.tensors import FREE, TensorSpec
+from quantrt.tensors import FREE, Shape, TensorSpec
 
 _state = threading.local()
 _listeners: list[Callable[[str, str], None]] = []
@@ -73,6 +74,11 @@ def load_plugins(paths: Sequence[str]) -> None:
             ) from error
 
 
+def can_share_memory(trt: Any) -> bool:
+    """Whether contexts share profiles and take the caller's memory: TensorRT 10.1 and later, but not RTX."""
+    return hasattr(trt.IExecutionContext, "set_device_memory") and not hasattr(trt, "CudaGraphStrategy")
+
+
 class LoadedPlan:
     """A deserialized engine, shareable between threads. Create and close it with a CUDA context pushed."""
 
@@ -92,7 +98,26 @@ class LoadedPlan:
         is_input = {name: self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT for name in names}
         self.inputs = [self._spec(name) for name in names if is_input[name]]
         self.outputs = [self._spec(name) for name in names if not is_input[name]]
-        self.profile = {spec.name: self._shape_range(spec) for spec in self.inputs}
+        self._profiles = [
+            {spec.name: self._shape_range(spec, index) for spec in self.inputs}
+            for index in range(self.engine.num_optimization_profiles if can_share_memory(trt) else 1)
+        ]
+        self.profile = self._profiles[0]
+        size = (
+            "device_memory_size_v2" if hasattr(self.engine, "device_memory_size_v2") else "device_memory_size"
+        )
+        self.activation_bytes = int(getattr(self.engine, size))  # Of one context, on any profile.
+
+    def best_profile(self, shapes: Mapping[str, Shape]) -> int:
+        """Return the index of the profile whose kernels were tuned for the sizes nearest to `shapes`."""
+
+        def distance(profile: Mapping[str, ShapeRange]) -> float:
+            if not all(profile[name].holds(shape) for name, shape in shapes.items()):
+                return math.inf
+            sizes = [(math.prod(shape), math.prod(profile[name].opt)) for name, shape in shapes.items()]
+            return sum(abs(math.log((own or 1) / (tuned or 1))) for own, tuned in sizes)
+
+        return min(range(len(self._profiles)), key=lambda index: distance(self._profiles[index]))
 
     @property
     def shareable(self) -> bool:
@@ -113,10 +138,10 @@ class LoadedPlan:
             )
         return TensorSpec(name=name, dtype=_DTYPES[kind], shape=tuple(self.engine.get_tensor_shape(name)))
 
-    def _shape_range(self, spec: TensorSpec) -> ShapeRange:
+    def _shape_range(self, spec: TensorSpec, index: int) -> ShapeRange:
         if FREE not in spec.shape:
             return ShapeRange(min=spec.shape, opt=spec.shape, max=spec.shape)
-        low, usual, high = map(tuple, self.engine.get_tensor_profile_shape(spec.name, 0))
+        low, usual, high = map(tuple, self.engine.get_tensor_profile_shape(spec.name, index))
         return ShapeRange(min=low, opt=usual, max=high)
 
     def close(self) -> None:

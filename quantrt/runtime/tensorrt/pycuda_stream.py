@@ -53,6 +53,15 @@ class CudaBuffer:
         self._pinned.free()
 
 
+class CudaMemory:
+    def __init__(self, nbytes: int) -> None:
+        self._device = driver.mem_alloc(nbytes)
+        self.address = int(self._device)
+
+    def free(self) -> None:
+        self._device.free()
+
+
 class CudaStream:
     binding = "pycuda"
 
@@ -73,6 +82,9 @@ class CudaStream:
 
     def allocate(self, nbytes: int, *, mapped: bool) -> CudaBuffer:
         return CudaBuffer(nbytes, self, mapped)
+
+    def allocate_device(self, nbytes: int) -> CudaMemory:
+        return CudaMemory(nbytes)
 
     def timed(self, enqueue: Callable[[], None]) -> None:
         self._events[0].record(self.raw)

@@ -44,3 +44,9 @@ def test_a_correct_engine_is_kept_though_rounding_reorders_its_rows(build_on, tm
 def test_right_values_in_the_wrong_rows_are_not_kept(build_on, tmp_path):
     with pytest.raises(MachineError, match=r"wrong results.*finds \d+% of ONNX Runtime's confident boxes"):
         build_on("10.3", detr(tmp_path / "b", SPEC), env={"FAKE_TENSORRT_FAULT": "kernel:shuffled"})
+
+
+def test_an_engine_that_is_wrong_only_in_large_batches_is_not_kept(build_on, detector_bundle):
+    require_pycuda()
+    with pytest.raises(MachineError, match="wrong results"):
+        build_on("10.3", Bundle.open(detector_bundle), env={"FAKE_TENSORRT_FAULT": "kernel:wrong-in-batches"})

@@ -118,16 +118,85 @@ def graphs(bundle):
     assert_nothing_is_held()
 
 
+def graphs_under_load(bundle):
+    """The batch size changes at every request. Each size runs twice, and is then launched as its graph."""
+    with quantrt.load(bundle) as model:
+        for seed in range(20):
+            check_answer(request(seed), model.run(request(seed)))
+        assert counter("graph_launches") in (None, 12), counter("graph_launches")
+        # Five buffers for each of two streams, and one block that all of a stream's contexts share.
+        assert counter("live_allocations") in (None, 12)
+    with quantrt.load(bundle) as model:
+        os.environ["FAKE_TENSORRT_FAULT"] = "create_execution_context:refuse"
+        for seed in range(12):
+            check_answer(request(seed), model.run(request(seed)))
+    assert_nothing_is_held()
+
+
+def capture_while_another_model_loads(bundle):
+    def reload():
+        for _ in range(3):
+            quantrt.load(bundle).close()
+
+    quantrt.load(bundle).close()  # Builds the engine.
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(reload)
+        while True:
+            with quantrt.load(bundle) as model:
+                for seed in range(16):
+                    check_answer(request(seed), model.run(request(seed)))
+                captured = model.backend._contexts.call(
+                    lambda one: [c.graph for c in one._dedicated.values()]
+                )
+                assert len(captured) == 4 and all(captured)
+            if loading.done():
+                break
+    loading.result()
+    assert_nothing_is_held()
+
+
+def mapped_then_sticky(bundle):
+    """Mapped buffers work on a card too, through the bus."""
+    from quantrt.runtime.tensorrt.cuda import find_binding
+
+    stream_class = find_binding()
+    allocate = stream_class.allocate
+    stream_class.allocate = lambda self, nbytes, *, mapped: allocate(self, nbytes, mapped=True)
+    model = quantrt.load(bundle)
+    check_answer(request(1), model.run(request(1)))
+    os.environ["FAKE_TENSORRT_FAULT"] = "kernel:crash"
+    with pytest.raises(MachineError, match="Restart"):
+        model.run(request(2))
+    assert not model.healthy
+    os._exit(0)  # After a real sticky error, pycuda warns of each buffer that it cannot free.
+
+
+def profiles_by_batch(bundle):
+    from tests.doubles.trt_runtime import LAUNCHES
+
+    with quantrt.load(bundle) as model:
+        feeds = model.prepare(np.zeros((32, 32, 3), np.uint8))[0]
+        for batch in (1, 2, 6, 1, 2, 6):
+            model.infer([feeds] * batch)
+    assert [profile for profile, _ in LAUNCHES] == [0, 0, 0, 0, 0, 1]
+
+
+def print_concurrency(bundle):
+    with quantrt.load(bundle) as model:
+        check_answer(request(1), model.run(request(1)))
+        print(model.concurrency, counter("pushed_contexts"))
+
+
 def own_graphs(bundle):
     with quantrt.load(bundle) as model:
         for seed in range(5):
             check_answer(request(seed, 1), model.run(request(seed, 1)))
         assert counter("graph_launches") == 0
         contexts = model.backend._contexts
-        strategy = contexts.call(lambda one: one._context.get_runtime_config().cuda_graph_strategy)
+        strategy = contexts.call(lambda one: one._general.handle.get_runtime_config().cuda_graph_strategy)
         assert strategy.name == "WHOLE_GRAPH_CAPTURE"
         model.backend.layer_times_ms(request(0, 1), 1)
-        assert contexts.call(lambda one: one._context.get_runtime_config()) is None
+        assert contexts.call(lambda one: one._general.handle.get_runtime_config()) is None
         check_answer(request(6, 1), model.run(request(6, 1)))
     assert_nothing_is_held()
 

@@ -1,6 +1,7 @@
 """The TensorRT backend on real pycuda and cuda-python: over the doubles, and on a real GPU under `-m gpu`."""
 
 import functools
+import importlib.util
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ from tests.doubles.machines import (
 from tests.quantrt.runtime import programs
 
 REAL = pytest.param("real", marks=pytest.mark.gpu)
+# A real GPU and driver under the fake TensorRT, whose engine launches a CuPy kernel.
+CUPY = pytest.param("cupy", marks=pytest.mark.gpu)
 on_a_double_and_a_gpu = pytest.mark.parametrize("version", ["10.3", REAL])
 
 
@@ -28,12 +31,18 @@ def machine(tmp_path_factory):
 
     @functools.cache
     def environment(version):
-        if version != "real":
+        if version not in ("real", "cupy"):
             require_pycuda()
             return pretend_gpu(tmp_path_factory.mktemp("machine"), version)
         if find_hardware() is None:
             pytest.skip("needs an NVIDIA GPU")
-        return {}
+        if not importlib.util.find_spec("tensorrt" if version == "real" else "cupy"):
+            pytest.skip("needs TensorRT" if version == "real" else "needs CuPy")
+        if version == "real":
+            return {}
+        env = pretend_gpu(tmp_path_factory.mktemp("machine"), "10.3") | {"FAKE_TENSORRT_CUPY": "1"}
+        del env["LD_LIBRARY_PATH"]
+        return env
 
     return environment
 
@@ -49,13 +58,13 @@ def through(binding, env):
 
 
 @pytest.mark.parametrize("binding", BINDINGS)
-@pytest.mark.parametrize("version", [*CLASSIC_VERSIONS, RTX_VERSION, REAL])
+@pytest.mark.parametrize("version", [*CLASSIC_VERSIONS, RTX_VERSION, REAL, CUPY])
 def test_fifty_concurrent_requests_get_their_own_answers_and_leave_nothing_held(
     machine, bundle, version, binding
 ):
     done = run_program(programs.fifty_at_once, bundle, env=through(binding, machine(version)))
 
-    titles = {"real": "TensorRT", RTX_VERSION: "TensorRT-RTX 1.7"}
+    titles = {"real": "TensorRT", "cupy": "TensorRT", RTX_VERSION: "TensorRT-RTX 1.7"}
     assert done.stdout.startswith(titles.get(version, f"TensorRT {version}"))
     assert f"through {binding}" in done.stdout
     assert sorted(path.name for path in bundle.iterdir()) == ["manifest.json", "model.onnx"]
@@ -68,9 +77,35 @@ def test_the_doubles_notice_a_missing_synchronize_or_push_and_a_sticky_error_is_
     run_program(programs.sabotage, bundle, binding, env=through(binding, machine("10.3")))
 
 
-@pytest.mark.parametrize("version", ["8.5", "11.4"])
-def test_a_steady_shape_is_launched_as_a_graph(machine, bundle, version):
-    run_program(programs.graphs, bundle, env=through("cuda-python", machine(version)))
+def test_on_tensorrt_8_a_steady_shape_is_launched_as_a_graph(machine, bundle):
+    run_program(programs.graphs, bundle, env=through("cuda-python", machine("8.5")))
+
+
+@pytest.mark.parametrize("version", ["10.3", "11.4", REAL, CUPY])
+def test_each_batch_size_that_recurs_keeps_its_graph(machine, bundle, version):
+    run_program(programs.graphs_under_load, bundle, env=through("cuda-python", machine(version)))
+
+
+@pytest.mark.parametrize("version", ["10.3", CUPY])
+def test_graphs_are_captured_while_another_model_loads(machine, bundle, version):
+    run_program(
+        programs.capture_while_another_model_loads, bundle, env=through("cuda-python", machine(version))
+    )
+
+
+@pytest.mark.parametrize("binding", BINDINGS)
+@pytest.mark.parametrize("version", ["10.3", CUPY])
+def test_mapped_buffers_work_until_an_illegal_address_ends_the_process(machine, bundle, version, binding):
+    run_program(programs.mapped_then_sticky, bundle, env=through(binding, machine(version)))
+
+
+def test_a_large_batch_runs_on_the_profile_that_was_tuned_for_it(machine, detector_bundle):
+    run_program(programs.profiles_by_batch, detector_bundle, env=machine("10.3"))
+
+
+def test_a_second_context_is_made_only_if_memory_is_to_spare(machine, bundle):
+    card = machine("10.3") | {"CUDA_DOUBLE_DISCRETE": "1", "CUDA_DOUBLE_FREE_MIB": "7"}
+    assert run_program(programs.print_concurrency, bundle, env=card).stdout == "1 1\n"
 
 
 def test_tensorrt_rtx_captures_its_own_graphs_except_under_the_profiler(machine, bundle):
