@@ -4,6 +4,8 @@ from engine_builder.checks.findings import BUILD, WITH_DATA, Rule
 
 _CALIBRATE = BUILD + WITH_DATA
 _EXPORT_AGAIN = "Correct the model and export it again."
+# Replaces a fix that names the build, when the build would leave the problem in place.
+BEYOND_BUILD = f"quantrt build cannot repair this model. {_EXPORT_AGAIN}"
 
 # Scales and zero points
 RUNTIME_SCALE = Rule(
@@ -73,7 +75,7 @@ UINT8_CODES = Rule(
 UINT8_TENSOR = Rule(
     "uint8_tensor",
     "TensorRT takes uint8 only as an input or output of the graph, next to a Cast.",
-    f"Cast a uint8 input to float first. Rescale quantized tensors to int8: {BUILD}",
+    f"Carry other tensors as floats, and rescale quantized ones to int8: {BUILD}",
 )
 INT32_BIAS = Rule(
     "int32_bias",
@@ -95,6 +97,11 @@ INT8_CONSTANT = Rule(
 )
 MIXED_FLOATS = Rule(
     "mixed_floats", "FP16 and FP32 tensors meet in one operator.", f"Make the graph one type: {BUILD}"
+)
+HALF_RANGE = Rule(
+    "half_range",
+    "A Range counts in FP16, as in exports with half=True and dynamic=True. TensorRT's parser refuses that.",
+    f"Widen the graph to FP32, and leave FP16 to the engine: {BUILD}",
 )
 STORED_INT8 = Rule(
     "stored_int8",
@@ -187,6 +194,11 @@ UNSUPPORTED_SETTING = Rule(
     "TensorRT has the operator, but not with these settings.",
     "Export the model with other settings, or use a release that has them.",
 )
+ANTIALIAS = Rule(
+    "unsupported_setting",
+    "TensorRT has no antialiased Resize.",
+    f"At a fixed input size, rewrite it as matrix products: {BUILD}",
+)
 RESIZE_MODE = Rule(
     "resize_mode",
     "Resize uses tf_half_pixel_for_nn with a rounding that the parser rejects.",
@@ -206,6 +218,11 @@ PLUGIN = Rule(
     "plugin",
     "These operators are TensorRT plugins. Whether your release has them is unverified.",
     "Load the plugin library before building, or export the model without them.",
+)
+NMS_PLUGIN = Rule(
+    "nms_plugin",
+    "The graph ends in an NMS plugin, which RTX and ONNX Runtime lack, and other releases may.",
+    f"Replace it with standard operators that run after the engine: {BUILD}",
 )
 NEW_OPSET = Rule(
     "opset",

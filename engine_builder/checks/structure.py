@@ -16,6 +16,7 @@ from engine_builder.checks.tensor_types import (
     check_codes,
     check_float_types,
     check_integer_tensors,
+    check_ranges,
 )
 from engine_builder.ir.edit import STANDARD_DOMAINS, all_nodes
 from engine_builder.ir.load import to_graph
@@ -30,6 +31,7 @@ _CHECKS = (
     check_integer_tensors,
     check_absent_types,
     check_float_types,
+    check_ranges,
     check_operators,
     check_unit_scales,
     check_release,

@@ -11,6 +11,7 @@ from engine_builder.checks.survey import Survey
 from engine_builder.checks.targets import ABSENT_FROM_RTX, FIRST_RELEASE, Target, Version
 from engine_builder.ir.edit import all_nodes, optional_input
 from engine_builder.ir.operators import DEQUANTIZE, QUANTIZE
+from engine_builder.ir.plugins import final_nms_plugins
 
 _MAX_TOP_K = 3840
 _COORDINATES = "coordinate_transformation_mode"
@@ -27,6 +28,7 @@ class Restriction(NamedTuple):
     since: Version | None
     applies: Callable[[Survey, gs.Node], object]
     on_rtx: bool = True
+    rule: Rule = rules.UNSUPPORTED_SETTING
 
 
 def _attribute(name: str, *refused: object) -> Callable[[Survey, gs.Node], object]:
@@ -53,7 +55,7 @@ _RESTRICTIONS = (
     Restriction(_RESIZE, "scales computed at run time", (8, 5), _runtime_input(2)),
     Restriction(_RESIZE, "tf_crop_and_resize", None, _attribute(_COORDINATES, "tf_crop_and_resize")),
     Restriction(_RESIZE, "half_pixel_symmetric", None, _attribute(_COORDINATES, "half_pixel_symmetric")),
-    Restriction(_RESIZE, "antialias", None, _attribute("antialias", 1)),
+    Restriction(_RESIZE, "antialias", None, _attribute("antialias", 1), rule=rules.ANTIALIAS),
     Restriction(
         _RESIZE,
         "a kept aspect ratio",
@@ -90,9 +92,14 @@ def check_quantized_operators(survey: Survey) -> Iterator[Hit]:
 
 
 def check_operators(survey: Survey) -> Iterator[Hit]:
+    replaceable = {node.name for node in final_nms_plugins(survey.graph)}
     # The parser goes by the name alone, whatever the domain.
     for node in survey.nodes:
         if quantized_operator_rule(node):
+            continue
+        if node.name in replaceable:
+            absent = survey.target == Target.RTX or not node.op.endswith("_TRT")
+            yield Hit(rules.NMS_PLUGIN, Severity.BLOCKED if absent else Severity.WARNING, node.name, node.op)
             continue
         if node.op.endswith("_TRT") and survey.target != Target.RTX:
             yield Hit(rules.PLUGIN, Severity.WARNING, node.name, node.op)
@@ -103,7 +110,7 @@ def check_operators(survey: Survey) -> Iterator[Hit]:
             if node.op in restriction.ops and restriction.applies(survey, node):
                 what = f"{node.op} with {restriction.words}"
                 yield from _judge(
-                    survey, rules.UNSUPPORTED_SETTING, node.name, what, restriction.since, restriction.on_rtx
+                    survey, restriction.rule, node.name, what, restriction.since, restriction.on_rtx
                 )
         if node.op == "Resize" and node.attrs.get(_COORDINATES) == _TF_NEAREST:
             rounding = node.attrs.get("nearest_mode", "round_prefer_floor")

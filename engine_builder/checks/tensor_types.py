@@ -91,6 +91,12 @@ def check_absent_types(survey: Survey) -> Iterator[Hit]:
                 yield Hit(rules.TENSOR_TYPE, Severity.BLOCKED, node.name, str(found))
 
 
+def check_ranges(survey: Survey) -> Iterator[Hit]:
+    for node in survey.nodes:
+        if node.op == "Range" and any(survey.stored_type(tensor) == "float16" for tensor in node.inputs):
+            yield Hit(rules.HALF_RANGE, Severity.BLOCKED, node.name)
+
+
 def check_float_types(survey: Survey) -> Iterator[Hit]:
     """Report operators that mix FP16 and FP32. In TensorRT a DQ always has the type of its scale."""
     if not survey.limits.strongly_typed:

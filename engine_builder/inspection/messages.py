@@ -96,6 +96,8 @@ MESSAGES = (
         ("Found unsupported datatype", "Failed to import initializer", "Unsupported data type for the Cast"),
     ),
     Message(rules.INT8_CONSTANT, ("is only allowed before DQ",)),
+    Message(rules.HALF_RANGE, ("input types for Range",)),
+    Message(rules.ANTIALIAS, ("Antialiasing is not supported",)),
     Message(rules.MIXED_FLOATS, ("must be of same type", "must have same input types")),
     Message(rules.EMULATED, ("multi-input conv for explicit precision",)),
     Message(rules.INTEGER_OPERATOR, ("[QLinearConv ->", "[QLinearMatMul ->")),
@@ -114,7 +116,7 @@ MESSAGES = (
         rules.UNSUPPORTED_SETTING,
         (
             *("K exceeds the maximum value", "transformation modes!", "dilations other than 1"),
-            *("Antialiasing is not supported", "Only `stretch` is supported", "does not support cubic"),
+            *("Only `stretch` is supported", "does not support cubic"),
             *("only supports floor nearest_mode", "constant 0 padding", "outputs for MaxPool"),
             *("indices output in MaxPool", "with reduction is not supported", "Unsupported reduction type"),
         ),

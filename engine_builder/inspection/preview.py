@@ -1,6 +1,6 @@
 """Predict what a build would change, without data and without writing files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_graphsurgeon as gs
 
@@ -19,6 +19,7 @@ from quantrt.options import Method
 class Preview:
     changes: list[Change]
     needs_data: str | None
+    graph: gs.Graph = field(default_factory=gs.Graph)  # The normalized float graph.
 
 
 def preview_build(graph: gs.Graph) -> Preview:
@@ -34,4 +35,4 @@ def preview_build(graph: gs.Graph) -> Preview:
         plan = make_plan(model, place(model, can_measure=True), statistics, Method.MINMAX)
         needs_data = str(error).split("\n")[0]
     record_plan(log, model, plan)
-    return Preview(log.changes, needs_data)
+    return Preview(log.changes, needs_data, model.graph)

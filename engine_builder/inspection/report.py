@@ -3,6 +3,7 @@
 import math
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -11,8 +12,19 @@ from pydantic import BaseModel
 
 from engine_builder.checks import rules
 from engine_builder.checks.dialect import name_dialects
-from engine_builder.checks.findings import WITH_DATA, Finding, Hit, Verdict, gather, verdict_of
+from engine_builder.checks.findings import (
+    BUILD,
+    WITH_DATA,
+    Finding,
+    Hit,
+    Rule,
+    Severity,
+    Verdict,
+    gather,
+    verdict_of,
+)
 from engine_builder.checks.layers import Layer, check_layers, judge_layers
+from engine_builder.checks.portable import portable_form_problems
 from engine_builder.checks.structure import check_graph, check_unused, require_complete_nodes
 from engine_builder.checks.survey import Survey
 from engine_builder.checks.targets import Target
@@ -75,7 +87,8 @@ def inspect_model(
     runs = not any(hit.rule in (rules.DOES_NOT_RUN, rules.SHAPE_MISMATCH) for hit in trial)
     hits += _unexplained(trial, hits)
     source = bundle.manifest.source.path if bundle else str(path)
-    outlook = _outlook(model, runs=runs) if preview and not bundle else None
+    outlook, remaining = _outlook(model, target, runs=runs) if preview and not bundle else (None, set())
+    hits = [_without_false_advice(hit, remaining, refused=bool(outlook and outlook.refusal)) for hit in hits]
     calib = WITH_DATA if outlook and outlook.needs_data else ""
     findings = gather(hits, f"quantrt build {shlex.quote(source)} --out BUNDLE{calib}")
     return Report(
@@ -104,7 +117,13 @@ def _open_data(
 
 def _unexplained(trial: Sequence[Hit], found: Sequence[Hit]) -> list[Hit]:
     """Drop ONNX Runtime's error if a static check has already found its cause."""
-    causes = (rules.SCALE_REDUCTION, rules.ZERO_POINT_COUNT, rules.MIXED_FLOATS, rules.FAKE_QUANT)
+    causes = (
+        rules.SCALE_REDUCTION,
+        rules.ZERO_POINT_COUNT,
+        rules.MIXED_FLOATS,
+        rules.FAKE_QUANT,
+        rules.HALF_RANGE,
+    )
     told = any(hit.rule in causes for hit in found)
     return [hit for hit in trial if not (told and hit.rule == rules.DOES_NOT_RUN)]
 
@@ -135,14 +154,27 @@ def _work_by_input(survey: Survey, node: gs.Node) -> int:
     return abs(math.prod((*data, *weights[1:]) if node.op == "ConvTranspose" else weights))
 
 
-def _outlook(model: onnx.ModelProto, *, runs: bool) -> BuildOutlook:
+def _without_false_advice(hit: Hit, remaining: set[Rule], *, refused: bool) -> Hit:
+    """Keep a fix that names the build only if the build removes the problem."""
+    if BUILD in hit.rule.fix and (refused or hit.rule in remaining):
+        return hit._replace(rule=replace(hit.rule, fix=rules.BEYOND_BUILD))
+    return hit
+
+
+def _outlook(model: onnx.ModelProto, target: Target, *, runs: bool) -> tuple[BuildOutlook, set[Rule]]:
+    """Return what a build would do, and the rules that would still block its result."""
     try:
         preview = preview_build(to_graph(model))
     except InputError as error:
-        return BuildOutlook(refusal=str(error))
+        return BuildOutlook(refusal=str(error)), set()
     except (ValueError, LookupError, AttributeError):
         if runs:
             raise
         # The passes repair the known kinds of invalid file, and can trip over any other.
-        return BuildOutlook(refusal="The file is not valid ONNX. Export the model again.")
-    return BuildOutlook(changes=preview.changes, needs_data=preview.needs_data)
+        return BuildOutlook(refusal="The file is not valid ONNX. Export the model again."), set()
+    remaining = {
+        hit.rule for hit in check_graph(Survey(preview.graph, target)) if hit.severity == Severity.BLOCKED
+    }
+    if problems := portable_form_problems(preview.graph):
+        return BuildOutlook(refusal=problems[0]), remaining
+    return BuildOutlook(changes=preview.changes, needs_data=preview.needs_data), remaining

@@ -29,11 +29,14 @@ from engine_builder.normalize.dialects.weights import (
     store_as_integers,
 )
 from engine_builder.normalize.passes.affine import fold_channel_arithmetic
+from engine_builder.normalize.passes.antialias import expand_antialiased_resizes
 from engine_builder.normalize.passes.clamps import trim_saturations
 from engine_builder.normalize.passes.layout import cancel_transposes, replace_tf_resize_mode
+from engine_builder.normalize.passes.nms import replace_nms_plugins
 from engine_builder.normalize.passes.opset import lower_opset, raise_opset
 from engine_builder.normalize.passes.precision import widen_half_precision
 from engine_builder.normalize.passes.saturation import drop_idle_saturations
+from engine_builder.normalize.passes.unsigned import widen_uint8_tensors
 from quantrt.tensors import Tensors
 
 _EXACT: Literal["exact"] = "exact"
@@ -53,6 +56,11 @@ _REWRITES_TO_QDQ = (
     (expand_integer_products, _EXACT, "Rewrote integer convolutions and products as Q/DQ"),
     (repair_weight_scales, _LOSSY, "Replaced weight scales that were zero or not finite"),
 )
+# These replace what TensorRT refuses in a float graph.
+_REWRITES_OF_FLOAT = (
+    (widen_uint8_tensors, "Carried uint8 tensors as floats"),
+    (expand_antialiased_resizes, "Rewrote antialiased Resize as matrix products"),
+)
 _REPAIRS = (repair_scale_reductions, repair_parameters, repair_weight_scales)
 
 
@@ -69,11 +77,15 @@ def normalize(
     """Convert a graph in any dialect to a FloatModel. Mutates `graph` and records changes in `log`."""
     require_complete_nodes(graph)
     refuse_unreadable(graph)
+    description = "Replaced an NMS plugin with standard operators, which have no limit on candidates"
+    log.step("replace_nms_plugins", description, _LOSSY, replace_nms_plugins(graph), graph)
     reference = _rewrite_to_qdq(graph, log)
     gc.collect()  # Dropped tensors are in cycles, and would hold on to their weights.
     model = _lift(graph, log)
     if any(not grid.step and not grid.run_time for grid in model.grids.values()):
         reference = graph.copy()  # A source with unusable scales is not a valid reference.
+    for rewrite, description in _REWRITES_OF_FLOAT:
+        log.step(rewrite.__name__, description, _EXACT, rewrite(graph), graph)
     log.step("lower_opset", "Lowered the opset to 17", _EXACT, lower_opset(graph), graph)
     if not keep_placement:
         log.step("cancel_transposes", "Removed pairs of transposes", _EXACT, cancel_transposes(model), graph)

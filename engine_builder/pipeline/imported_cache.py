@@ -1,5 +1,6 @@
 """Import a calibration cache as a float model's ranges, so that it can be quantized without data."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from quantrt.options import Precision
 
 # TensorRT also lists the tensors of layers that its parser adds.
 _PARSER_TENSORS = ("(Unnamed Layer", "ONNXTRT_")
+# Paddle2ONNX also lists the copies of a tensor behind the Q/DQ pairs that it removed.
+_PADDLE_COPY = re.compile(r"\.quantized(\.dequantized)?(\.\d+)*$")
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,8 @@ def open_cache(options: BuildOptions, source: gs.Graph) -> CacheFile | None:
             "This model is already quantized, and its own scales would override the cache's. "
             "Leave out --cache, or pass the float model that the cache was made for."
         )
-    scales, names = read_cache(path).scales, set(source.tensors())
+    names = set(source.tensors())
+    scales = _under_own_names(read_cache(path).scales, names)
     _check_not_rescaled(path if path.is_dir() else path.parent, options.model)
     listed = [name for name in scales if not name.startswith(_PARSER_TENSORS)]
     unknown = [name for name in listed if name not in names]
@@ -53,6 +57,12 @@ def open_cache(options: BuildOptions, source: gs.Graph) -> CacheFile | None:
             f"{count(len(listed), 'tensor')}{example}. Pass the ONNX file that it came from, or --calib."
         )
     return CacheFile(path, scales)
+
+
+def _under_own_names(scales: dict[str, float], names: set[str]) -> dict[str, float]:
+    """Give Paddle's copies the names of their tensors. A tensor's own entry takes precedence."""
+    renamed = {name if name in names else _PADDLE_COPY.sub("", name): scale for name, scale in scales.items()}
+    return {name: scales.get(name, scale) for name, scale in renamed.items()}
 
 
 def _check_not_rescaled(folder: Path, model: Path) -> None:

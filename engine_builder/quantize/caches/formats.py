@@ -19,7 +19,8 @@ from quantrt.errors import InputError
 from quantrt.files import read_text
 
 ENTROPY = "EntropyCalibration2"
-_HEADER = re.compile(r"TRT-(\d+)-(\w+Calibration2?)")
+# Paddle2ONNX writes 8XXX for the version.
+_HEADER = re.compile(r"TRT-(\d+X*)-(\w+Calibration2?)")
 _HEX = re.compile(r"[0-9a-fA-F]{8}")
 _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?(inf|nan)", re.ASCII)
 _WRITE_AGAIN = "Copy or write the cache again."
