@@ -9,10 +9,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from engine_builder.ir.float_model import Edge, FloatModel, Grid
-from engine_builder.ir.operators import RESHAPES, selected_inputs
 from engine_builder.quantize.calibration.methods import choose_range, squared_error
 from engine_builder.quantize.calibration.statistics import Statistics, TensorStatistics
 from engine_builder.quantize.placement import NO_RANGE, Placement
+from engine_builder.quantize.sharing import ScaleGroups
 from engine_builder.quantize.weights import WeightScales, weight_scales
 from quantrt.console import count
 from quantrt.errors import InputError
@@ -21,13 +21,25 @@ from quantrt.tensors import Array
 
 Origin = Literal["trained", "recentred", "frozen", "measured", "merged"]
 
-_SHARE_A_SCALE = ("Concat", "MaxPool", "Resize", "Transpose", *RESHAPES)
-
 
 @dataclass(frozen=True)
 class ActivationScale:
     scale: float
     origin: Origin
+    # The code that stands for 0. It is folded into biases, so the graph's own zero points stay 0.
+    zero_point: int = 0
+
+    @property
+    def step(self) -> float:
+        """The scale of the Q node. The largest value is 127 * `scale` with any zero point."""
+        return (
+            float(np.float32(self.scale * 127 / (127 - self.zero_point))) if self.zero_point else self.scale
+        )
+
+    def rounded(self, values: Array) -> Array:
+        """Return `values` after quantizing and dequantizing them."""
+        step = np.float32(self.step)
+        return np.asarray(np.rint(values / step).clip(-128 - self.zero_point, 127 - self.zero_point) * step)
 
 
 @dataclass(frozen=True)
@@ -126,27 +138,18 @@ def _scale(grid: Grid | None, statistics: TensorStatistics | None, method: Metho
 def _share_scales(
     graph: gs.Graph, tensors: dict[Edge, gs.Tensor], scales: dict[Edge, ActivationScale]
 ) -> None:
-    """Give one scale to all tensors that meet in a Concat or a MaxPool. Trained scales stay as they are."""
-    leaders: dict[str, str] = {}
-
-    def leader(name: str) -> str:
-        while name in leaders:
-            leaders[name] = leaders.get(leaders[name], leaders[name])
-            name = leaders[name]
-        return name
-
-    for node in (node for node in graph.nodes if node.op in _SHARE_A_SCALE):
-        for tensor in selected_inputs(node):
-            if not isinstance(tensor, gs.Constant) and leader(tensor.name) != leader(node.outputs[0].name):
-                leaders[leader(tensor.name)] = leader(node.outputs[0].name)
-    groups: dict[str, list[Edge]] = defaultdict(list)
+    """Give each scale group one scale, so that no reformat is needed inside it. Trained scales stay."""
+    sharing, groups = ScaleGroups(graph), defaultdict[str, list[Edge]](list)
     for edge in scales:
-        groups[leader(tensors[edge].name)].append(edge)
+        groups[sharing.of(tensors[edge].name)].append(edge)
     for edges in groups.values():
         widest = max(scales[edge].scale for edge in edges)
+        trained = {tensors[edge].name: scales[edge] for edge in edges if scales[edge].origin == "trained"}
         for edge in edges:
             own = scales[edge]
-            if own.origin != "trained" and own.scale != widest:
+            if own.origin == "measured" and tensors[edge].name in trained:
+                scales[edge] = replace(own, scale=trained[tensors[edge].name].scale)
+            elif own.origin != "trained" and own.scale != widest:
                 scales[edge] = replace(
                     own, scale=widest, origin="merged" if own.origin == "recentred" else own.origin
                 )

@@ -11,6 +11,7 @@ from engine_builder.normalize.dialects.codes import output_coding
 from engine_builder.normalize.passes.affine import add_to_bias
 from engine_builder.normalize.passes.clamps import clamp_limits, merge_clamps, trim_saturations
 from engine_builder.quantize.plan import Plan, edge_tensors
+from engine_builder.quantize.zero_points import apply_zero_points
 from quantrt.tensors import Array
 
 
@@ -23,6 +24,7 @@ def portable_graph(model: FloatModel, plan: Plan) -> gs.Graph:
     editor, nodes = Editor(graph), {node.name: node for node in graph.nodes}
     for name, offsets in plan.bias_offsets.items():
         add_to_bias(editor, nodes[name], offsets)
+    apply_zero_points(editor, plan)
     pairs: dict[tuple[str, bytes, int | None], gs.Tensor] = {}
 
     def quantize(edge: Edge, scales: Array, axis: int | None) -> None:
@@ -42,7 +44,7 @@ def portable_graph(model: FloatModel, plan: Plan) -> gs.Graph:
                 editor.set_values(nodes[edge.node], edge.slot, rounded)
             quantize(edge, plan.weights[edge].scales, plan.weights[edge].axis)
         elif edge in plan.activations and edge.node:
-            quantize(edge, np.array(plan.activations[edge].scale, np.float32), None)
+            quantize(edge, np.array(plan.activations[edge].step, np.float32), None)
         elif edge in plan.activations:
             _quantize_output(editor, graph.outputs[edge.slot], plan.activations[edge].scale)
     _convert_int8_at_the_boundary(editor)

@@ -52,6 +52,8 @@ def record_plan(log: ChangeLog, model: FloatModel, plan: Plan) -> None:
             description,
             Plan(weights={e: w for e, w in plan.weights.items() if w.origin == origin}),
         )
+    moved = [edge.node for edge, entry in plan.activations.items() if entry.zero_point]
+    log.aside("shift_ranges", "Shifted one-sided ranges to use all 256 codes", "exact", moved, None)
     shifted = Plan(bias_offsets=plan.bias_offsets)
     description = "Corrected biases for the mean error of rounding"
     log.step_with_variant(

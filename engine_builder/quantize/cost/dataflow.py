@@ -73,8 +73,10 @@ class Dataflow:
         return self.shapes.get(tensor, ())
 
 
-def tensor_shapes(graph: gs.Graph, input_shapes: Mapping[str, Shape] | None = None) -> dict[str, Shape]:
-    """Find every tensor's shape, by running the graph where inference fails. Skips plugins' results."""
+def tensor_shapes(
+    graph: gs.Graph, input_shapes: Mapping[str, Shape] | None = None, *, may_run: bool = True
+) -> dict[str, Shape]:
+    """Infer the tensors' shapes, and run the graph for the rest. What neither can tell is left out."""
     inputs = {**guessed_shapes(graph), **(input_shapes or {})}
     shapes = {
         name: kind.shape
@@ -82,7 +84,7 @@ def tensor_shapes(graph: gs.Graph, input_shapes: Mapping[str, Shape] | None = No
         if kind.shape is not None and FREE not in kind.shape
     }
     unknown = [t.name for node in graph.nodes for t in node.outputs if t.name and t.name not in shapes]
-    if unknown:
+    if unknown and may_run:
         feeds = {spec.name: np.ones(inputs[spec.name], spec.dtype) for spec in map(tensor_spec, graph.inputs)}
         try:
             results = Runner(graph, unknown)(feeds)
@@ -97,6 +99,7 @@ def read_graph(graph: gs.Graph, shapes: Mapping[str, Shape]) -> tuple[Dataflow, 
     # Each tensor that depends on the input -> the tensor that holds its values, and its scale.
     data: dict[str, tuple[str, Hashable]] = {tensor.name: (tensor.name, None) for tensor in graph.inputs}
     int8_constants: set[str] = set()
+    shapes = dict(shapes)
     ops: list[Op] = []
     pairs: dict[Edge, Hashable] = {}
 
@@ -119,6 +122,9 @@ def read_graph(graph: gs.Graph, shapes: Mapping[str, Shape]) -> tuple[Dataflow, 
             if node.op != QUANTIZE or before in (None, after):
                 data[node.outputs[0].name] = source, after
                 continue
+        shapes.update((t.name, tuple(t.shape)) for t in node.inputs if isinstance(t, gs.Constant))
+        if node.op in POINTWISE and node.inputs[slots[0]].name in shapes:
+            shapes.setdefault(node.outputs[0].name, shapes[node.inputs[slots[0]].name])
         name = node.name if node.name and node.name not in names else f"{node.op}#{index}"
         names.add(name)
         for output in node.outputs if node.op == "Split" else node.outputs[:1]:

@@ -1,6 +1,6 @@
 """Group operators into kernels, as TensorRT's builder does."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from engine_builder.ir.float_model import Edge
 from engine_builder.ir.operators import CLAMPS
@@ -17,11 +17,17 @@ def has_int8_kernel(flow: Dataflow, attention: list[Op]) -> bool:
 
 
 class Fusion:
-    """The scale at which each input is read, and the operators that run together."""
+    """The scale at which each input is read, and the operators that run together.
 
-    def __init__(self, flow: Dataflow, pairs: Pairs, rules: Rules) -> None:
+    If `flow.ops` is only part of a graph, `outside` gives the scales that the rest reads its results at.
+    """
+
+    def __init__(
+        self, flow: Dataflow, pairs: Pairs, rules: Rules, outside: Mapping[Read, Hashable] = {}
+    ) -> None:
         self.flow, self.pairs, self.rules = flow, pairs, rules
         self.scales = {read: pairs[read.edge] for op in flow.ops for read in op.reads if read.edge in pairs}
+        self.scales.update(outside)
         # Operators that only move values, and do so in INT8.
         self.moves_int8: dict[Op, Hashable] = {}
         self._group_of: dict[Op, list[Op]] = {}

@@ -1,7 +1,7 @@
 """The predicted engine: each kernel, and the activation bytes that it reads and writes."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from engine_builder.ir.operators import RESHAPES
@@ -25,9 +25,11 @@ class Kernel(NamedTuple):
     writes_int8: bool = False
 
 
-def predict_kernels(flow: Dataflow, pairs: Pairs, rules: Rules) -> list[Kernel]:
+def predict_kernels(
+    flow: Dataflow, pairs: Pairs, rules: Rules, outside: Mapping[Read, Hashable] = {}
+) -> list[Kernel]:
     """With no `pairs`, this is the FP16 engine."""
-    engine = _Engine(Fusion(flow, pairs, rules))
+    engine = _Engine(Fusion(flow, pairs, rules, outside))
     for group in engine.fusion.groups:
         engine.add(group)
     return engine.kernels

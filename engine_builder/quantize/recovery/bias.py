@@ -10,7 +10,7 @@ from engine_builder.ir.run import Runner
 from engine_builder.normalize.passes.affine import has_constant_parameters
 from engine_builder.quantize.calibration.statistics import by_channel
 from engine_builder.quantize.plan import Plan
-from engine_builder.quantize.recovery.equalize import grouped_weights
+from engine_builder.quantize.recovery.noise import grouped_weights
 from quantrt.tensors import Array, Tensors
 
 # Over fewer places in a sample, the mean of an input's rounding errors is itself mostly noise.
@@ -28,6 +28,8 @@ def bias_offsets(model: FloatModel, plan: Plan, samples: Iterable[Tensors]) -> d
         and node.op != "ConvTranspose"
         and has_constant_parameters(node)
     ]
+    if not layers:
+        return {}
     run = Runner(model.graph, [layer.inputs[0].name for layer in layers], fast=True)
     means: dict[str, list[Array]] = {layer.name: [] for layer in layers}
     for tensors in map(run, samples):
@@ -36,7 +38,7 @@ def bias_offsets(model: FloatModel, plan: Plan, samples: Iterable[Tensors]) -> d
             entry, exact = plan.activations[Edge(layer.name, 0)], rows.mean(axis=1)
             rounded = exact
             if rows.shape[1] >= _MIN_PLACES:
-                rounded = np.rint(rows / np.float32(entry.scale)).clip(-128, 127).mean(axis=1) * entry.scale
+                rounded = entry.rounded(rows).mean(axis=1)
             # The source rounded in the same way, and its biases were trained to that.
             means[layer.name].append(np.array([rounded if entry.origin == "trained" else exact, rounded]))
     offsets = {}

@@ -1,20 +1,22 @@
 """Channel equalization: a few wide channels otherwise leave the rest with a handful of INT8 steps."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from engine_builder.ir.edit import Editor, is_output, producer, sole_consumer, tidy
+from engine_builder.ir.edit import Editor, tidy
 from engine_builder.ir.float_model import Edge, FloatModel
-from engine_builder.ir.operators import AVERAGE_POOLS, input_channel_axis
+from engine_builder.ir.operators import input_channel_axis
 from engine_builder.normalize.passes.affine import has_constant_parameters, scale_outputs
 from engine_builder.quantize.calibration.statistics import Statistics, TensorStatistics
-from engine_builder.quantize.plan import Plan
-from quantrt.tensors import Array
+from engine_builder.quantize.cost.dataflow import tensor_shapes
+from engine_builder.quantize.plan import Plan, edge_tensors
+from engine_builder.quantize.recovery.channels import FIXED, ChannelGroup, find_channel_groups
+from engine_builder.quantize.recovery.noise import grouped_weights, layer_noises
+from quantrt.tensors import Array, Shape
 
-# f(t * x) = t * f(x) for each channel and every t above zero.
-_HOMOGENEOUS = ("Relu", "LeakyRelu", "PRelu", "MaxPool", *AVERAGE_POOLS)
 _STRENGTHS = (0.5, 0.75, 1.0)
 _MAX_RATIO = 1e4
 
@@ -29,77 +31,106 @@ class Equalization:
     noise_before: float  # Predicted, as a share of the layers' output power.
     noise_after: float
     requantizes: bool  # It changes integer weights that the source had trained.
-    folds_into: str | None  # The layer whose weights can do the division. Else it takes a Mul.
+    folds_into: str | None  # The first node whose constants do the division. Else it takes a Mul.
+    # All that a folded one rescales. `factors` then has one entry for each of the group's classes.
+    group: ChannelGroup | None = None
 
 
-def find_equalizations(model: FloatModel, plan: Plan, statistics: Statistics) -> list[Equalization]:
+def find_equalizations(
+    model: FloatModel, plan: Plan, statistics: Statistics, shapes: Mapping[str, Shape] | None = None
+) -> list[Equalization]:
     """Find the best equalization for each INT8 layer input whose scale was not trained."""
+    finder = _Finder(model, plan, statistics)
+    groups = find_channel_groups(model.graph, shapes or tensor_shapes(model.graph, may_run=False))
+    folded = [found for group in groups if (found := finder.best_for(group))]
+    done = {name for each in folded if each.group for name, own in each.group.readers.items() if own.all()}
     readers: dict[str, list[gs.Node]] = {}
     for node in model.graph.nodes:
-        entry = plan.activations.get(Edge(node.name, 0))
-        if entry and entry.origin != "trained" and Edge(node.name, 1) in plan.weights:
-            channels, tensor = _input_channels(node), node.inputs[0].name
-            if channels > 1 and tensor in statistics and statistics[tensor].channel_peaks.size == channels:
-                readers.setdefault(tensor, []).append(node)
-    found = []
+        if node.name in finder.noises and node.name not in done:
+            readers.setdefault(node.inputs[0].name, []).append(node)
+    with_muls = []
     for tensor, layers in readers.items():
-        if statistics[tensor].peak and len({input_channel_axis(layer) for layer in layers}) == 1:
-            found.append(_best_for(model, plan, layers, statistics[tensor]))
-    return found
+        classes = np.arange(statistics[tensor].channel_peaks.size) + 1
+        alone = ChannelGroup(classes.size + 1, {tensor: classes}, {}, {node.name: classes for node in layers})
+        one_axis = len({input_channel_axis(layer) for layer in layers}) == 1
+        if one_axis and classes.size > 1 and (found := finder.best_for(alone)):
+            with_muls.append(found)
+    return folded + with_muls
 
 
-def _input_channels(layer: gs.Node) -> int:
-    shape = layer.inputs[1].shape
-    if layer.op == "Conv":
-        return int(shape[1] * layer.attrs.get("group", 1))
-    plain = len(shape) == 2 and not layer.attrs.get("transA")
-    return int(shape[1 if layer.attrs.get("transB") else 0]) if plain else 0
+class _Finder:
+    def __init__(self, model: FloatModel, plan: Plan, statistics: Statistics) -> None:
+        self._plan, self._statistics = plan, statistics
+        self._nodes = {node.name: node for node in model.graph.nodes}
+        self.noises = layer_noises(model.graph, plan, statistics)
+        tensors = edge_tensors(model.graph)
+        self._scales = {tensors[edge].name: entry.scale for edge, entry in plan.activations.items()}
+        self._trained = {
+            tensors[e].name for e, entry in plan.activations.items() if entry.origin == "trained"
+        }
+
+    def best_for(self, group: ChannelGroup) -> Equalization | None:
+        layers = [self._nodes[name] for name in group.readers if name in self.noises]
+        if not layers or self._trained.intersection(group.tensors):
+            return None
+        # Tensors that share a scale form one range, and each range is kept as it is.
+        ranges: dict[float, list[tuple[Array, Array]]] = {}
+        for name, classes in group.tensors.items():
+            if name in self._scales:
+                ranges.setdefault(self._scales[name], []).append(_peaks(self._statistics[name], classes))
+        shares, sizes = np.zeros(group.classes), np.zeros(group.classes)
+        for members in ranges.values():
+            for classes, peaks in members:
+                np.maximum.at(shares, classes, peaks / max(1e-30, *(own.max() for _, own in members)))
+        for layer in layers:
+            np.maximum.at(sizes, group.readers[layer.name], _relative_weight_sizes(layer))
+        shares, sizes = (np.where(values > 0, values, 1) for values in (shares, sizes))
+
+        def factors_at(strength: float) -> Array:
+            factors = shares**strength / sizes ** (1 - strength)
+            factors *= (shares / factors)[FIXED + 1 :].max()
+            factors[FIXED] = 1
+            return np.asarray(factors)
+
+        def noise(factors: Array, moved: bool = True) -> float:
+            total = 0.0
+            for layer in layers:
+                members = ranges[self._scales[layer.inputs[0].name]]
+                step = max((peaks / factors[classes]).max() for classes, peaks in members) / 127
+                own, model = factors[group.readers[layer.name]], self.noises[layer.name]
+                exact = not moved and self._has_trained_weights(layer.name)
+                total += model.of_input(step * own) + (0 if exact else model.of_weights(own))
+            return total
+
+        after, factors = min(((noise(f), f) for f in map(factors_at, _STRENGTHS)), key=lambda pair: pair[0])
+        requantizes = any(
+            self._has_trained_weights(layer.name)
+            and grouped_weights(layer, layer.inputs[1].values).shape[2] > 1
+            for layer in layers
+        )
+        return Equalization(
+            layers[0].inputs[0].name,
+            [layer.name for layer in layers],
+            factors if group.writers else factors[FIXED + 1 :],
+            noise(np.ones(group.classes), moved=False),
+            after,
+            requantizes,
+            next(iter(group.writers), None),
+            group if group.writers else None,
+        )
+
+    def _has_trained_weights(self, layer: str) -> bool:
+        return self._plan.weights[Edge(layer, 1)].origin == "trained"
 
 
-def grouped_weights(layer: gs.Node, weights: Array) -> Array:
-    """A view of a layer's weights as [groups, outputs per group, inputs per group, taps]."""
-    if layer.op == "Conv":
-        groups = layer.attrs.get("group", 1)
-        return weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
-    return (weights if layer.attrs.get("transB") else weights.T)[None, :, :, None]
-
-
-def _best_for(
-    model: FloatModel, plan: Plan, layers: list[gs.Node], statistics: TensorStatistics
-) -> Equalization:
+def _peaks(statistics: TensorStatistics, classes: Array) -> tuple[Array, Array]:
+    """Pair each channel's class with the magnitude that it must have room for."""
+    if statistics.channel_peaks.size != classes.size:  # They were taken along another axis.
+        return classes.ravel(), np.full(classes.size, statistics.peak)
     # The more seldom a channel nears its peak, the further new data may take it.
     peaks = statistics.channel_peaks / np.maximum(statistics.channel_steadiness, 1e-6)
     peaks = np.where(peaks > 0, peaks, np.inf).clip(statistics.peak / _MAX_RATIO, statistics.peak)
-    sizes = np.max([_relative_weight_sizes(layer) for layer in layers], axis=0)
-
-    def noise(factors: Array, moved: bool) -> float:
-        kept = [not moved and plan.weights[Edge(layer.name, 1)].origin == "trained" for layer in layers]
-        return sum(
-            _noise(*pair, factors, peaks, statistics.channel_power) for pair in zip(layers, kept, strict=True)
-        )
-
-    candidates = [peaks**strength / sizes ** (1 - strength) for strength in _STRENGTHS]
-    noises = [noise(factors, True) for factors in candidates]
-    factors = candidates[int(np.argmin(noises))]
-    factors = factors * (peaks / factors).max() / peaks.max()  # The tensor keeps its range.
-    tensor, names = layers[0].inputs[0], [layer.name for layer in layers]
-    source = _foldable_source(model.graph, tensor) if len(tensor.outputs) == len(layers) else None
-    same_axis = source is not None and (source.op == "Gemm" or layers[0].op == "Conv")
-    before = noise(np.ones_like(peaks), False)
-    requantizes = any(
-        plan.weights[Edge(layer.name, 1)].origin == "trained"
-        and grouped_weights(layer, layer.inputs[1].values).shape[2] > 1
-        for layer in layers
-    )
-    return Equalization(
-        tensor.name,
-        names,
-        factors,
-        before,
-        min(noises),
-        requantizes,
-        source.name if source and same_axis else None,
-    )
+    return classes.ravel(), peaks
 
 
 def _relative_weight_sizes(layer: gs.Node) -> Array:
@@ -109,59 +140,52 @@ def _relative_weight_sizes(layer: gs.Node) -> Array:
     return np.asarray(np.maximum(shares.max(axis=1).ravel(), 1e-3))
 
 
-def _noise(layer: gs.Node, exact_weights: bool, factors: Array, peaks: Array, power: Array) -> float:
-    """Estimate the mean noise-to-signal ratio of the output channels, assuming independent errors."""
-    weights = grouped_weights(layer, layer.inputs[1].values)
-    groups, _, inputs, taps = weights.shape
-    step = (peaks / factors).max() / 127
-    factors, power = factors.reshape(groups, 1, inputs), power.reshape(groups, 1, inputs)
-    energy = np.einsum("goit,goit->goi", weights, weights)
-    # A channel below one step is lost, which costs no more than it holds.
-    noise = (energy * np.minimum((step * factors) ** 2 / 12, power)).sum(axis=2)
-    if not exact_weights and inputs > 1:
-        weight_steps = (np.abs(weights).max(axis=3) * factors).max(axis=2) / 127
-        noise += weight_steps**2 / 12 * taps * (power / factors**2).sum(axis=2)
-    signal = (energy * power).sum(axis=2)
-    return float(np.mean(noise / np.maximum(signal, 1e-3 * np.median(signal) + 1e-30)))
-
-
-def _foldable_source(graph: gs.Graph, tensor: gs.Tensor) -> gs.Node | None:
-    if is_output(graph, tensor):
-        return None
-    while (maker := producer(tensor)) is not None and maker.op in _HOMOGENEOUS:
-        tensor = maker.inputs[0]
-        if sole_consumer(graph, tensor) is None:
-            return None
-    return maker if maker is not None and has_constant_parameters(maker) else None
-
-
 def equalize(model: FloatModel, equalizations: list[Equalization]) -> list[str]:
     """x -> x / factors, weights -> weights * factors. Exact. Returns the tensors whose values changed."""
-    editor, nodes, changed = Editor(model.graph), {node.name: node for node in model.graph.nodes}, []
+    editor, nodes = Editor(model.graph), {node.name: node for node in model.graph.nodes}
+    changed: list[str] = []
     for each in equalizations:
-        layers = [nodes[name] for name in each.layers]
-        if each.folds_into is not None:
-            scale_outputs(model, editor, nodes[each.folds_into], 1 / each.factors)
-            tensor = layers[0].inputs[0]
-            changed.append(tensor.name)
-            while (maker := tensor.inputs[0]).name != each.folds_into:
-                model.grids.pop(Edge(maker.name, 0), None)
-                tensor = maker.inputs[0]
-                changed.append(tensor.name)
+        if each.group is not None:
+            for name, classes in each.group.writers.items():
+                _scale_result(model, editor, nodes[name], 1 / each.factors[classes])
+            readers = {name: each.factors[classes] for name, classes in each.group.readers.items()}
+            changed += each.group.tensors
         else:
-            trailing = len(layers[0].inputs[1].shape) - 2 if layers[0].op == "Conv" else 0
-            name = f"{each.tensor}/equalized"
-            inverse = editor.constant(
-                f"{name}/factors", 1 / each.factors.reshape(-1, *[1] * trailing), np.float32
-            )
-            equalized = editor.add("Mul", name, [layers[0].inputs[0], inverse])
-            for layer in layers:
-                layer.inputs[0] = equalized
-        for layer in layers:
-            _scale_inputs(model, editor, layer, each.factors.astype(np.float32))
-            model.grids.pop(Edge(layer.name, 0), None)
+            _insert_mul(editor, [nodes[name] for name in each.layers], each)
+            readers = dict.fromkeys(each.layers, each.factors)
+        for name, factors in readers.items():
+            _scale_inputs(model, editor, nodes[name], factors.astype(np.float32))
+            model.grids.pop(Edge(name, 0), None)
+    rescaled = set(changed)
+    for edge, tensor in edge_tensors(model.graph).items():
+        if tensor.name in rescaled:
+            model.grids.pop(edge, None)
     tidy(model.graph)
     return changed
+
+
+def _insert_mul(editor: Editor, layers: list[gs.Node], each: Equalization) -> None:
+    trailing = len(layers[0].inputs[1].shape) - 2 if layers[0].op == "Conv" else 0
+    name = f"{each.tensor}/equalized"
+    inverse = editor.constant(f"{name}/factors", 1 / each.factors.reshape(-1, *[1] * trailing), np.float32)
+    equalized = editor.add("Mul", name, [layers[0].inputs[0], inverse])
+    for layer in layers:
+        layer.inputs[0] = equalized
+
+
+def _scale_result(model: FloatModel, editor: Editor, node: gs.Node, factors: Array) -> None:
+    if has_constant_parameters(node):
+        scale_outputs(model, editor, node, factors.ravel())
+        return
+    if node.op == "BatchNormalization":
+        factors = factors.ravel()
+    for slot, tensor in enumerate(node.inputs[:3]):  # BatchNormalization's mean and variance stay.
+        if isinstance(tensor, gs.Constant):
+            editor.set_values(node, slot, (tensor.values * factors).astype(np.float32))
+            if Edge(node.name, slot) in model.weight_steps:
+                model.weight_steps[Edge(node.name, slot)] = (
+                    model.weight_steps[Edge(node.name, slot)] * factors
+                ).astype(np.float32)
 
 
 def _scale_inputs(model: FloatModel, editor: Editor, layer: gs.Node, factors: Array) -> None:

@@ -1,11 +1,13 @@
 """Per-layer quantization sensitivity, and the choice of layers that fall back to float."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from engine_builder.ir.operators import WEIGHTED
-from quantrt.console import track
+from quantrt.console import track, working
 
 MAX_FLOAT_WORK_SHARE = 0.10
 MAX_FLOAT_LAYER_SHARE = 0.15
@@ -14,8 +16,7 @@ _MIN_ERROR_SHARE = 0.03
 # One island at the end costs a single conversion, so it may be larger.
 MAX_TRANSFORMER_WORK_SHARE = 0.15
 _BOUNDARY = ""
-# Groups this small are measured on both halves, rather than by subtraction.
-_SMALL_GROUP = 4
+_CLEAR_SHARE = 0.75
 
 
 def choose_float_layers(
@@ -94,22 +95,37 @@ def _neighbours(graph: gs.Graph) -> dict[str, set[str]]:
 
 
 def measure_sensitivity(
-    nodes: Sequence[str], distortion_of: Callable[[Sequence[str]], float], trials: int
+    nodes: Sequence[str],
+    distortion_of: Callable[[Sequence[str]], float],
+    trials: int,
+    expected: Mapping[str, float] | None = None,
 ) -> dict[str, float]:
     """Measure the distortion that quantizing each node alone causes.
 
-    With fewer `trials` than nodes, it measures groups of nodes and bisects the worst.
+    With fewer `trials` than nodes, it measures groups of neighbours and bisects the worst. A group's result
+    is shared out in proportion to the noise that is `expected` of each node (default: equal).
     """
+    weights = {name: max(expected[name], 1e-30) if expected else 1.0 for name in nodes}
     count = len(nodes) if trials >= len(nodes) else max(trials // 3, 1)
     runs = [nodes[len(nodes) * index // count : len(nodes) * (index + 1) // count] for index in range(count)]
     measured = [(distortion_of(run), run) for run in track(runs, "Measuring layer sensitivity")]
-    if count < len(nodes):
-        for _ in track(range(trials - count), "Bisecting the most sensitive layers"):
-            total, run = worst = max((entry for entry in measured if len(entry[1]) > 1), key=lambda e: e[0])
-            first, second = run[: len(run) // 2], run[len(run) // 2 :]
-            own = distortion_of(first)
+    spent = count
+    with working("Bisecting the most sensitive layers") if count < len(nodes) else nullcontext():
+        while spent < trials and (groups := [entry for entry in measured if len(entry[1]) > 1]):
+            total, run = worst = max(groups, key=lambda entry: entry[0])
+            ranked = sorted(run, key=lambda name: -weights[name])
+            shares = np.cumsum([weights[name] for name in ranked])
+            half = min(int(np.searchsorted(shares, shares[-1] / 2)) + 1, len(run) - 1)
+            own = distortion_of(ranked[:half])
+            # Sensitivities add up only roughly, so a small difference of two large ones is measured.
+            unclear = own > _CLEAR_SHARE * total
+            rest = distortion_of(ranked[half:]) if unclear else total - own
+            spent += 1 + unclear
             measured.remove(worst)
-            # Sensitivities add up well enough to steer the search, but not to clear a culprit's neighbours.
-            rest = distortion_of(second) if len(run) <= _SMALL_GROUP else max(total - own, 0)
-            measured += [(own, first), (rest, second)]
-    return {name: total / len(run) for total, run in measured for name in run}
+            measured += [(own, ranked[:half]), (rest, ranked[half:])]
+    return {
+        name: total * weights[name] / whole
+        for total, run in measured
+        for whole in [sum(weights[name] for name in run)]
+        for name in run
+    }

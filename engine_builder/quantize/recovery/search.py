@@ -1,108 +1,75 @@
-"""Search for an accurate plan. Each step is tested on samples outside calibration, and kept if it helps."""
+"""Search for the fastest plan that keeps the accuracy.
+
+The steps that cost no time on the GPU come first. Each is tested on samples that it was not fitted to.
+Steps that break a fusion follow, as far as the accuracy that they win is worth their predicted time.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from engine_builder.checks.targets import Target
 from engine_builder.data.samples import Samples
 from engine_builder.ir.float_model import Edge, FloatModel
-from engine_builder.quantize.calibration.statistics import Statistics
-from engine_builder.quantize.placement import Placement, keep_placement, place
-from engine_builder.quantize.plan import Plan, make_plan
+from engine_builder.quantize.cost.dataflow import tensor_shapes
+from engine_builder.quantize.placement import Placer
+from engine_builder.quantize.plan import Plan
 from engine_builder.quantize.portable import portable_graph
-from engine_builder.quantize.recovery.bias import bias_offsets
 from engine_builder.quantize.recovery.distortion import Distortion
 from engine_builder.quantize.recovery.equalize import Equalization, equalize, find_equalizations
-from engine_builder.quantize.recovery.fallback import (
-    choose_float_layers,
-    measure_sensitivity,
-    transformer_head,
-)
-from engine_builder.quantize.recovery.rounding import learn_rounding
+from engine_builder.quantize.recovery.fallback import measure_sensitivity
+from engine_builder.quantize.recovery.noise import layer_noises
+from engine_builder.quantize.recovery.planner import Planner
+from engine_builder.quantize.recovery.solution import Alternative, SearchSettings, Solution
+from engine_builder.quantize.recovery.tradeoff import Step, Tradeoff, cut_curve
 from engine_builder.quantize.steps import observe
-from engine_builder.quantize.weights import WeightScales
 from quantrt.console import working
 from quantrt.options import Effort, Method
 from quantrt.spec.pipeline import Pipeline
 from quantrt.vision.tasks import task_of
 
-TOO_SENSITIVE = "it is too sensitive to quantization"
-# Below this distortion a model is left without the steps that cost time on the GPU.
-_AIM_WITH_MULS_DB = 35.0
-# A step that costs time on the GPU, or rests on few samples, must gain this much.
+__all__ = ["Alternative", "SearchSettings", "Settings", "Solution", "solve"]
+
+Settings = SearchSettings  # The released name.
+
+# Two measurements on the tuning samples must differ by this much to count as different.
 _WORTHWHILE_DB = 0.25
+# A step that reduces every layer's own error is kept, unless the outputs get clearly worse.
+_SURE_GAIN_DB = -1.0
 # The more a method clips, the worse it can fare on inputs unlike the tuning samples.
 _METHOD_MARGINS_DB = {Method.MINMAX: _WORTHWHILE_DB, Method.PERCENTILE: 1.0, Method.ENTROPY: 2.0}
 # What a layer costs to run besides its multiply-adds, in multiply-adds.
 _LAYER_OVERHEAD = 6e6
+# Free steps stop this far beyond the target, which saves build time.
+_AMPLE_DB = 10
+# A layer this noisy will get a Mul or fall back to float. Until then it would hide what other steps gain.
+_HOPELESS_NOISE, _MAX_HOPELESS_SHARE = 0.02, 0.05
+# A step must remove this many times the target distortion for each 100% of FP16's time that it adds.
+_MIN_RATE, _MIN_RATE_FOR_A_THRESHOLD = 125, 1
+# The alternatives have a higher and a lower aim and rate. Each must differ in cost to be worth storing.
+_ALTERNATIVE_FACTOR, _MIN_COST_APART = 4, 0.015
+_ALTERNATIVES = {"more-accurate": 1 / _ALTERNATIVE_FACTOR, "faster": _ALTERNATIVE_FACTOR}
 
 
 @dataclass(frozen=True)
 class _Budget:
     tuning_samples: int
     sensitivity_samples: int
-    # For ranking the layers. Counted in work and not in time, so that builds can be repeated exactly.
+    # A constant number of runs keeps the time linear in the size of the model.
+    sensitivity_trials: int
+    # For measuring sensitivity. Counted in work and not in time, so that builds can be repeated exactly.
     multiply_adds: float
+    fitting_samples: int
+    max_fitted_depth: int
 
 
 _BUDGETS = {
-    Effort.FAST: _Budget(6, 2, 3e10),
-    Effort.DEFAULT: _Budget(16, 8, 1.2e12),
-    Effort.BEST: _Budget(32, 16, 6e12),
+    Effort.FAST: _Budget(6, 2, 16, 3e10, 1, 0),
+    Effort.DEFAULT: _Budget(16, 8, 48, 1.2e12, 32, 1200),
+    Effort.BEST: _Budget(32, 16, 160, 6e12, 64, 4608),
 }
-
-
-@dataclass(frozen=True)
-class SearchSettings:
-    method: Method = Method.AUTO
-    effort: Effort = Effort.DEFAULT
-    recover: bool = True
-    keep_placement: bool = False
-    keep_float: Mapping[str, str] = field(default_factory=dict)
-    aim_db: float | None = None
-    touch_trained: bool = False
-    # The TensorRT release whose fusion rules decide the placement.
-    target: Target = Target.PORTABLE
-
-    def place(self, model: FloatModel, harmful: Sequence[str] = (), *, can_measure: bool = True) -> Placement:
-        keep_float = {**dict.fromkeys(harmful, TOO_SENSITIVE), **self.keep_float}
-        if self.keep_placement:
-            return keep_placement(model, keep_float)
-        return place(model, can_measure=can_measure, keep_float=keep_float)
-
-
-Settings = SearchSettings  # The released name.
-
-
-class Alternative(NamedTuple):
-    """Another point on the curve of cost against accuracy. `portable_graph(model, plan)` builds it."""
-
-    label: str  # "faster" or "more-accurate"
-    model: FloatModel
-    plan: Plan
-
-
-@dataclass(frozen=True)
-class Solution:
-    """A float model with its plan, and the choices that led there."""
-
-    model: FloatModel
-    method: Method
-    plan: Plan = field(default_factory=Plan)
-    statistics: Statistics = field(default_factory=dict)
-    equalized: Sequence[str] = ()
-    corrects_biases: bool = False
-    learned: Mapping[Edge, WeightScales] = field(default_factory=dict)
-    # Nodes that fell back to float.
-    harmful: Sequence[str] = ()
-    # Sensitivity: node -> the distortion that its pairs cause alone.
-    harms: Mapping[str, float] = field(default_factory=dict)
-    # At most two. The gate has not seen them.
-    alternatives: Sequence[Alternative] = ()
 
 
 def solve(
@@ -115,28 +82,22 @@ def solve(
 ) -> Solution:
     """Search for a plan. `work` is each layer's multiply-adds. Does not mutate `model`."""
     search = _Search(model, reference, samples, pipeline, work, settings)
-    recover = settings.recover and not settings.keep_placement
+    recover, thorough = settings.recover and not settings.keep_placement, settings.effort is not Effort.FAST
     if recover:
-        search.equalize_channels()
-    if settings.method is Method.AUTO and settings.effort is not Effort.FAST:
+        search.fold_equalizations()
+        search.ignore_hopeless_layers()
+    if settings.method is Method.AUTO and thorough:
         search.choose_method()
     if recover:
-        search.correct_biases()
-    if recover and settings.effort is Effort.BEST:
-        search.learn_rounding()
-    search.rank_layers()
+        search.refine_ranges()
+    if thorough:
+        search.calibrate_on_all_samples()
     if recover:
-        search.return_layers_to_float()
-    return search.finish()
-
-
-def _promises_enough(equalization: Equalization, plan: Plan) -> bool:
-    """A Mul must halve the noise, unless it gives back scales that the source had for each channel."""
-    merged = plan.activations[Edge(equalization.layers[0], 0)].origin == "merged"
-    return (
-        equalization.noise_after
-        < (0.8 if equalization.folds_into or merged else 0.5) * equalization.noise_before
-    )
+        search.reconstruct()
+    search.measure_sensitivity()
+    if recover:
+        search.trade_time_for_accuracy()
+    return search.best
 
 
 class _Search:
@@ -151,37 +112,30 @@ class _Search:
     ) -> None:
         self.settings, self.pipeline, self.work = settings, pipeline, work
         self.budget = _BUDGETS[settings.effort]
-        self.apart = len(samples) >= 12
-        self.observed, self.tuning = samples, samples
-        if self.apart:
-            self.observed, self.tuning = samples.split(min(self.budget.tuning_samples, len(samples) // 3))
+        task = task_of(pipeline.spec.decoder if pipeline else None)
+        self.aim_db = max(task.target_sqnr_db, settings.aim_db or 0)
+        self.samples = fitting = self.tuning = samples
+        if len(samples) >= 12:
+            fitting, self.tuning = samples.split(min(self.budget.tuning_samples, len(samples) // 3))
         self.feeds = list(self.tuning)
         self.distortion = Distortion(reference, self.feeds, pipeline)
-        self.best = self._planned(
-            Solution(model, Method.MSE if settings.method is Method.AUTO else settings.method)
-        )
+        self.shapes = tensor_shapes(model.graph, {name: x.shape for name, x in self.feeds[0].items()})
+        few = fitting.spread(self.budget.fitting_samples), fitting.spread(self.budget.tuning_samples)
+        self.planner = Planner(settings, self.shapes, fitting, *few, self.budget.max_fitted_depth)
+        self.ignored: set[str] = set()
+        method = Method.MSE if settings.method is Method.AUTO else settings.method
+        self.best = self.planner.plan(Solution(model, method))
         self.best_db = self._decibels(self.best)
 
-    def equalize_channels(self) -> None:
+    def fold_equalizations(self) -> None:
         start = self.best
-        found = find_equalizations(start.model, start.plan, start.statistics)
-        found = [each for each in found if self.settings.touch_trained or not each.requantizes]
-        found = [each for each in found if _promises_enough(each, start.plan)]
-        free, paid = ([each for each in found if bool(each.folds_into) == folds] for folds in (True, False))
-        paid.sort(key=lambda each: each.noise_after - each.noise_before)
-        counts = {len(paid)} if self.settings.effort is Effort.FAST else {0, (len(paid) + 3) // 4, len(paid)}
-        known: Statistics = {}
-        for muls in sorted(counts):
-            if not (free or muls) or (
-                muls and self.best_db >= max(_AIM_WITH_MULS_DB, self.settings.aim_db or 0)
-            ):
-                continue
-            model, chosen = start.model.copy(), [*free, *paid[:muls]]
-            changed = equalize(model, chosen)
-            known = known or {name: own for name, own in start.statistics.items() if name not in changed}
-            layers = [name for each in chosen for name in each.layers]
-            candidate = replace(start, model=model, statistics=known, equalized=layers)
-            known = self._try(candidate).statistics
+        found = [e for e in self._equalizations() if e.folds_into and e.noise_after < 0.8 * e.noise_before]
+        if found:
+            model = start.model.copy()
+            changed = set(equalize(model, found))
+            known = {name: own for name, own in start.statistics.items() if name not in changed}
+            layers = [name for each in found for name in each.layers]
+            self._try(replace(start, model=model, statistics=known, equalized=layers), 0)
 
     def choose_method(self) -> None:
         start = self.best
@@ -190,77 +144,141 @@ class _Search:
                 for method, margin_db in _METHOD_MARGINS_DB.items():
                     self._try(replace(start, method=method), margin_db)
 
-    def correct_biases(self) -> None:
+    def ignore_hopeless_layers(self) -> None:
+        if self.best_db < self.aim_db:
+            noises = self._expected_noise()
+            worst = sorted(noises, key=lambda name: -noises[name])[: int(_MAX_HOPELESS_SHARE * len(noises))]
+            self._ignore({name for name in worst if noises[name] > _HOPELESS_NOISE})
+
+    def refine_ranges(self) -> None:
+        if self.best_db < self.aim_db or self.ignored:
+            with working("Refining the ranges"):
+                self._try(replace(self.best, shifts_ranges=True), _SURE_GAIN_DB)
+                if self.settings.method is Method.AUTO:
+                    self._try(replace(self.best, fits_ranges=True))
+
+    def calibrate_on_all_samples(self) -> None:
+        """The choices about ranges are made, so the tuning samples can count towards them."""
+        if self.tuning is not self.samples:
+            best = self.best
+            more = observe(best.model, best.plan.activations, self.tuning)
+            self.planner.range_samples = self.samples
+            self._try(
+                replace(best, statistics={n: best.statistics[n] + own for n, own in more.items()}), -np.inf
+            )
+
+    def reconstruct(self) -> None:
+        needed = self.best_db < self.aim_db + _AMPLE_DB or self.ignored or self.settings.effort is Effort.BEST
+        if needed and self.budget.max_fitted_depth:
+            self._try(replace(self.best, reconstructs_weights=True), _SURE_GAIN_DB)
         with working("Correcting biases"):
-            self._try(replace(self.best, corrects_biases=True))
+            self._try(replace(self.best, corrects_biases=True), 0)
+        self._ignore(set())
 
-    def learn_rounding(self) -> None:
-        learned = learn_rounding(self.best.model, self.best.plan, self.observed.spread(64))
-        self._try(replace(self.best, learned=learned), margin_db=0)
-
-    def rank_layers(self) -> None:
+    def measure_sensitivity(self) -> None:
         model, plan = self.best.model, self.best.plan
-        run_cost = sum(self.work.values()) + _LAYER_OVERHEAD * len(self.work) or 1
-        runs = self.budget.multiply_adds / run_cost
-        samples = int(np.clip(runs / max(len(plan.nodes), 1), 2, self.budget.sensitivity_samples))
-        alone = Distortion(model.graph, self.feeds[:samples], self.pipeline)
-        trials = max(int(runs / samples), 4)
-        sensitivity = measure_sensitivity(
-            plan.nodes, lambda nodes: alone(portable_graph(model, plan.only(nodes))), trials
-        )
-        self.best = replace(self.best, harms=sensitivity)
+        together = {nodes[0]: nodes for nodes in self.planner.place(self.best).together}
+        followers = {name for nodes in together.values() for name in nodes[1:]}
+        placed = set(plan.nodes) - followers
+        units = [node.name for node in model.graph.nodes if node.name in placed]
+        runs = self.budget.multiply_adds / (sum(self.work.values()) + _LAYER_OVERHEAD * len(self.work) or 1)
+        trials = min(len(units), self.budget.sensitivity_trials)
+        samples = int(np.clip(runs / max(trials, 1), 2, self.budget.sensitivity_samples))
+        alone, noises = Distortion(model.graph, self.feeds[:samples], self.pipeline), self._expected_noise()
+        usual = float(np.median(list(noises.values()))) if noises else 1.0
 
-    def return_layers_to_float(self) -> None:
-        task = task_of(self.pipeline.spec.decoder if self.pipeline else None)
-        aim_db = max(task.target_sqnr_db, self.settings.aim_db or 0)
-        start = self.best
-        if self.best_db >= aim_db:
+        def distortion_of(names: Sequence[str]) -> float:
+            return alone(
+                portable_graph(model, plan.only({n for name in names for n in together.get(name, [name])}))
+            )
+
+        expected = {name: noises.get(name, usual) for name in units}
+        measured = measure_sensitivity(
+            units, distortion_of, min(trials, max(int(runs / samples), 4)), expected
+        )
+        self.best = replace(
+            self.best,
+            harms={
+                n: own / len(nodes)
+                for name, own in measured.items()
+                for nodes in [together.get(name, [name])]
+                for n in nodes
+            },
+        )
+
+    def trade_time_for_accuracy(self) -> None:
+        if self.best_db >= self.aim_db:
             return
-        trained = {edge.node for edge, entry in start.plan.activations.items() if entry.origin == "trained"}
-        sensitivity = {
-            n: error for n, error in start.harms.items() if self.settings.touch_trained or n not in trained
-        }
+        start, distortion = self.best, 10 ** (-self.best_db / 10)
         # Sensitivities add up only roughly, so the aim is set a little beyond what is needed.
-        excess = 1 - 10 ** ((self.best_db - aim_db - 1) / 10)
-        harmful = choose_float_layers(
-            start.model.graph, sensitivity, self.work, set(start.plan.float_layers), excess
-        )
-        if harmful:
-            self._try(replace(start, harmful=harmful))
-        head = [name for name in transformer_head(start.model.graph, self.work) if name in sensitivity]
-        if head and self.best_db < aim_db:
-            self._try(replace(start, harmful=head))
+        aim = 0.8 * 10 ** (-self.aim_db / 10)
+        # A threshold that the user set is met at almost any price.
+        rate = aim * (_MIN_RATE_FOR_A_THRESHOLD if self.settings.aim_db else _MIN_RATE)
+        with working("Weighing accuracy against speed"):
+            curve = self._tradeoff().curve(self._equalizations(), distortion, rate / _ALTERNATIVE_FACTOR)
+        chosen, alternatives = cut_curve(curve, distortion, aim, rate), []
+        for label, factor in _ALTERNATIVES.items() if self.settings.effort is not Effort.FAST else ():
+            steps = cut_curve(curve, distortion, factor * aim, factor * rate)
+            if abs(sum(step.cost for step in steps) - sum(step.cost for step in chosen)) >= _MIN_COST_APART:
+                other = self.planner.plan(_with_steps(start, steps))
+                start = replace(start, statistics=other.statistics)
+                alternatives.append(Alternative(label, other.model, other.plan))
+        if not chosen or self._try(_with_steps(start, chosen), 0):
+            self.best = replace(self.best, alternatives=alternatives)
 
-    def finish(self) -> Solution:
-        """The tuning samples count towards the ranges in the end, unless time is short."""
+    def _tradeoff(self) -> Tradeoff:
+        best, settings = self.best, self.settings
+        trained = {edge.node for edge, entry in best.plan.activations.items() if entry.origin == "trained"}
+        movable = {
+            name: own for name, own in best.harms.items() if settings.touch_trained or name not in trained
+        }
+        placer_of = partial(Placer, can_measure=True, target=settings.target, shapes=self.shapes)
+        return Tradeoff(best.model, best.plan, self.planner.place(best), placer_of, movable, self.work)
+
+    def _equalizations(self) -> list[Equalization]:
+        found = find_equalizations(self.best.model, self.best.plan, self.best.statistics, self.shapes)
+        return [each for each in found if self.settings.touch_trained or not each.requantizes]
+
+    def _expected_noise(self) -> dict[str, float]:
         best = self.best
-        if not self.apart or self.settings.effort is Effort.FAST:
-            return best
-        more = observe(best.model, best.plan.activations, self.tuning)
-        return self._planned(
-            replace(best, statistics={name: best.statistics[name] + own for name, own in more.items()})
-        )
+        return {
+            name: noise.of_input(best.plan.activations[Edge(name, 0)].step)
+            for name, noise in layer_noises(best.model.graph, best.plan, best.statistics).items()
+        }
 
-    def _try(self, candidate: Solution, margin_db: float = _WORTHWHILE_DB) -> Solution:
-        candidate = self._planned(candidate)
-        decibels = self._decibels(candidate)
-        if decibels > self.best_db + margin_db:
+    def _ignore(self, layers: set[str]) -> None:
+        if layers != self.ignored:
+            self.ignored = layers
+            self.best_db = self._decibels(self.best)
+
+    def _try(self, candidate: Solution, margin_db: float = _WORTHWHILE_DB) -> bool:
+        candidate = self.planner.plan(candidate)
+        same = candidate.model is self.best.model and _same_plan(candidate.plan, self.best.plan)
+        decibels = self.best_db if same else self._decibels(candidate)
+        if better := decibels > self.best_db + margin_db:
             self.best, self.best_db = candidate, decibels
-        return candidate
-
-    def _planned(self, solution: Solution) -> Solution:
-        model, placement = solution.model, self.settings.place(solution.model, solution.harmful)
-        statistics = observe(model, placement.activations, self.observed, solution.statistics)
-        plan = make_plan(model, placement, statistics, solution.method)
-        plan = replace(
-            plan, weights={edge: solution.learned.get(edge, own) for edge, own in plan.weights.items()}
-        )
-        if solution.corrects_biases:
-            # Not from the tuning samples: a correction always looks good on those that it was fitted to.
-            samples = self.observed.spread(self.budget.tuning_samples)
-            plan = replace(plan, bias_offsets=bias_offsets(model, plan, samples))
-        return replace(solution, plan=plan, statistics=statistics)
+        return better
 
     def _decibels(self, solution: Solution) -> float:
-        distortion = self.distortion(portable_graph(solution.model, solution.plan))
+        plan = solution.plan.only(set(solution.plan.nodes) - self.ignored) if self.ignored else solution.plan
+        distortion = self.distortion(portable_graph(solution.model, plan))
         return float(-10 * np.log10(np.clip(distortion, 1e-15, 1e15)))
+
+
+def _same_plan(first: Plan, second: Plan) -> bool:
+    """True if two plans of one model are certain to give the same graph."""
+    fitted = any(
+        plan.bias_offsets or any(w.learned is not None for w in plan.weights.values())
+        for plan in (first, second)
+    )
+    return not fitted and first.activations == second.activations
+
+
+def _with_steps(start: Solution, steps: Sequence[Step]) -> Solution:
+    in_float = list(dict.fromkeys(name for step in steps for name in step.float_nodes))
+    muls = [step.mul for step in steps if step.mul and not set(step.mul.layers) <= set(in_float)]
+    model = start.model.copy() if muls else start.model
+    if muls:
+        equalize(model, muls)
+    equalized = [*start.equalized, *(name for mul in muls for name in mul.layers)]
+    return replace(start, model=model, equalized=equalized, harmful=in_float)
