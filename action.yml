@@ -28,6 +28,14 @@ inputs:
     description: Accuracy thresholds as NAME=VALUE, separated by spaces or newlines.
   min-sqnr:
     description: Fail if the output SQNR is below this, in dB.
+  data:
+    description: Labelled images to score the bundle on. The default is calib.
+  labels:
+    description: Their labels, if they are not in a usual place.
+  min-score:
+    description: Fail if mAP, mIoU or top-1 accuracy is below this, in percent.
+  max-drop:
+    description: Fail if that score is more than this many points below the source's.
   no-probe:
     description: true keeps your data out of the bundle.
   target:
@@ -103,6 +111,10 @@ runs:
         QUANTRT_CI_KEEP_FLOAT: ${{ inputs.keep-float }}
         QUANTRT_CI_THRESHOLD: ${{ inputs.threshold }}
         QUANTRT_CI_MIN_SQNR: ${{ inputs.min-sqnr }}
+        QUANTRT_CI_DATA: ${{ inputs.data }}
+        QUANTRT_CI_LABELS: ${{ inputs.labels }}
+        QUANTRT_CI_MIN_SCORE: ${{ inputs.min-score }}
+        QUANTRT_CI_MAX_DROP: ${{ inputs.max-drop }}
         QUANTRT_CI_NO_PROBE: ${{ inputs.no-probe }}
         QUANTRT_CI_TARGET: ${{ inputs.target }}
         QUANTRT_CI_ENGINE: ${{ inputs.engine }}

@@ -20,6 +20,14 @@ class JobOptions:
     allow_unverified: bool
     max_latency_ms: float | None
     latency_stage: str
+    data: Path | None = None
+    labels: Path | None = None
+    min_score: float | None = None
+    max_drop: float | None = None
+
+    @property
+    def wants_score(self) -> bool:
+        return any(each is not None for each in (self.data, self.labels, self.min_score, self.max_drop))
 
     @property
     def source(self) -> Path:
@@ -32,9 +40,20 @@ class JobOptions:
                 f"'{self.source}' is a folder, so it is taken as a finished bundle, and flags that control "
                 "a build would do nothing. Leave them out, or pass the ONNX file."
             )
+        if self.wants_score:
+            self._check_score()
         if self.max_latency_ms is None:
             return
         if not 0 < self.max_latency_ms < math.inf:
             raise InputError("--max-latency-ms needs a number of milliseconds over 0, such as 15.")
         if self.engine in (EngineChoice.NONE, EngineChoice.RTX):
             raise InputError(f"--engine {self.engine} gives no engine to time. Drop it or --max-latency-ms.")
+
+    def _check_score(self) -> None:
+        from engine_builder.evaluate.labels.limits import ScoreLimits  # A cache hit need not load the gate.
+
+        ScoreLimits(self.min_score, self.max_drop)
+        if not (self.data or self.build.calib):
+            raise InputError("--labels, --min-score and --max-drop need images to score on. Give --data.")
+        if missing := next((path for path in (self.data, self.labels) if path and not path.exists()), None):
+            raise InputError(f"'{missing}' does not exist. Check --data and --labels.")

@@ -53,5 +53,6 @@ class JobResult(BaseModel):
             result="error" if error_status else "fail" if failed else "pass",
             exit_status=error_status or (VerdictError.exit_status if failed else 0),
             cache_hit=cache_hit,
-            checks=[found.get(name, skipped(name, unreached)) for name in CHECKS],
+            checks=[found.get(name, skipped(name, unreached)) for name in CHECKS]
+            + [check for check in checks if check.name not in CHECKS],
         )

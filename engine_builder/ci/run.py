@@ -84,6 +84,14 @@ def _run(options: JobOptions, progress: _Progress) -> None:
     ]
     if not any(check.status == "fail" for check in progress.checks):
         _check_engine(entry, runner, options, progress)
+    if options.wants_score:
+        from engine_builder.ci.score import judge_score  # Imported here to keep a cache hit fast.
+
+        progress.step = "score"
+        engine_dir = (
+            entry.folder / f"engines-{runner.key}" if runner.runs_engines and progress.engine else None
+        )
+        progress.checks.append(judge_score(entry.bundle, engine_dir, options))
 
 
 def _check_engine(entry: Entry, runner: CiRunner, options: JobOptions, progress: _Progress) -> None:

@@ -62,6 +62,14 @@ def ci(
         Path | None, _flag("cache-dir", "Folder for cached builds (default: the user's cache folder).")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    data: Annotated[Path | None, _flag("data", "Labelled images to score on (default: --calib).")] = None,
+    labels: Annotated[Path | None, _flag("labels", "Their labels, as in quantrt eval.")] = None,
+    min_score: Annotated[
+        float | None, _flag("min-score", "Fail if mAP, mIoU or top-1 is below this.", metavar="PERCENT")
+    ] = None,
+    max_drop: Annotated[
+        float | None, _flag("max-drop", "Fail if it is more than this below the source's.", metavar="POINTS")
+    ] = None,
 ) -> None:
     """Build and check a model as a CI job, with a summary, a JUnit file and a cache."""
     release = parse_target(target)
@@ -95,6 +103,10 @@ def ci(
         allow_unverified=allow_unverified,
         max_latency_ms=max_latency_ms,
         latency_stage=latency_stage.value,
+        data=data,
+        labels=labels,
+        min_score=min_score,
+        max_drop=max_drop,
     )
     result = run_job(options)
     if as_json:

@@ -21,10 +21,12 @@ from quantrt.options import BackendChoice
 
 def evaluate(
     bundle: Annotated[Path, Argument(help="A folder made by quantrt build.")],
-    data: Annotated[Path, Option(help="A folder of images, a list file, a video, .npz or .npy.")],
+    data: Annotated[Path, Option(help="A folder of images, a list file, data.yaml, a video, .npz or .npy.")],
     labels: Annotated[
         Path | None,
-        Option(help="COCO JSON, or a folder of YOLO labels or mask PNGs (default: found near the data)."),
+        Option(
+            help="COCO JSON, or a folder of YOLO text, VOC XML, masks or classes (default: near the data)."
+        ),
     ] = None,
     source: Annotated[
         Path | None, Option(help="ONNX model to compare with (default: the bundle's source).")
@@ -39,6 +41,16 @@ def evaluate(
     engine_dir: EngineDirFlag = None,
     as_json: JsonFlag = False,
     markdown: MarkdownFlag = None,
+    min_score: Annotated[
+        float | None, Option(metavar="PERCENT", help="Fail if the bundle's mAP, mIoU or top-1 is below this.")
+    ] = None,
+    max_drop: Annotated[
+        float | None,
+        Option(metavar="POINTS", help="Fail if that score is more than this below the source's."),
+    ] = None,
+    against_simulation: Annotated[
+        bool, Option("--against-simulation", help="Compare the engine with the bundle's own CPU simulation.")
+    ] = False,
 ) -> None:
     """Compare a bundle with its source, and score both where there are labels."""
     from engine_builder.evaluate.report.markdown import evaluation_markdown, write_markdown
@@ -56,6 +68,9 @@ def evaluate(
             backend=backend,
             threads=threads,
             engine_dir=engine_dir,
+            min_score=min_score,
+            max_drop=max_drop,
+            against_simulation=against_simulation,
         )
     )
     if as_json:
@@ -65,4 +80,4 @@ def evaluate(
     if markdown:
         write_markdown(markdown, evaluation_markdown(result))
     if result.accuracy.verdict == "fail":
-        raise VerdictError(f"The bundle does not agree with the source. {result.accuracy.reason}")
+        raise VerdictError(f"The accuracy check failed. {result.accuracy.reason}")

@@ -26,6 +26,17 @@ class Score(BaseModel):
         return [self.name, self.source.show(), self.bundle.show(), self.difference.show(signed=True)]
 
 
+class ClassScore(BaseModel):
+    """The main score of one class, in percent."""
+
+    label: str
+    source: float
+    bundle: float
+
+    def cells(self) -> list[str]:
+        return [self.label, f"{self.source:.2f}", f"{self.bundle:.2f}", f"{self.bundle - self.source:+.2f}"]
+
+
 class LabelledScores(BaseModel):
     """Scores against ground truth. `pictures` is the number of images scored."""
 
@@ -33,6 +44,8 @@ class LabelledScores(BaseModel):
     path: str
     pictures: int
     scores: list[Score]
+    classes: list[ClassScore] = []  # From the one that loses most.
+    source_is_blind: bool = False  # The source does no better than a guess.
 
     def caption(self) -> str:
         intervals = ", with 95% intervals" if self.scores[0].source.interval else ""

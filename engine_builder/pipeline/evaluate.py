@@ -1,11 +1,13 @@
 """The implementation of `quantrt eval`: compare a bundle with its source, and summarize the result."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from engine_builder.evaluate.gate import Gate, gate_limits
 from engine_builder.evaluate.labels.data import image_paths, open_data
+from engine_builder.evaluate.labels.limits import ScoreLimits
 from engine_builder.evaluate.labels.scoring import Scorer, find_ground_truth
 from engine_builder.evaluate.result import Evaluation
 from engine_builder.ir.changes import ChangeLog
@@ -15,7 +17,7 @@ from engine_builder.ir.run import Runner
 from engine_builder.normalize.steps import normalize
 from engine_builder.pipeline.prepare import output_specs
 from engine_builder.pipeline.summary import describe_accuracy
-from quantrt.bundle import Bundle
+from quantrt.bundle import FLOAT_MODEL, MODEL, Bundle
 from quantrt.bundle.manifest import Manifest
 from quantrt.console import track
 from quantrt.errors import InputError
@@ -24,6 +26,8 @@ from quantrt.options import BackendChoice, Precision
 from quantrt.runtime.model import open_model
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import FREE, Tensors, TensorSpec
+
+_CLASSES_SHOWN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +44,10 @@ class EvalOptions:
     backend: BackendChoice = BackendChoice.AUTO
     threads: int | None = None
     engine_dir: Path | None = None
+    min_score: float | None = None
+    max_drop: float | None = None
+    against_simulation: bool = False
+    needs_labels: bool = False
 
 
 def evaluate(options: EvalOptions) -> Evaluation:
@@ -52,11 +60,21 @@ def evaluate(options: EvalOptions) -> Evaluation:
     spec = manifest.spec
     pipeline = Pipeline(spec, manifest.inputs[0], manifest.outputs) if spec else None
     gate = Gate(pipeline, gate_limits(spec.task if spec else None, options.thresholds, options.min_sqnr_db))
-    source_path = find_source(manifest, options.source, notes)
+    limits = ScoreLimits(options.min_score, options.max_drop)
+    needs_labels = options.needs_labels or limits != ScoreLimits()
+    source_path = _find_reference(options, manifest, notes)
     samples = open_data(options.data, manifest.inputs, pipeline, options.labels, options.max_samples, notes)
-    truth = find_ground_truth(pipeline, options.data, image_paths(samples), options.labels, notes)
+    subsampled = len(samples) + len(samples.skipped) == options.max_samples
+    images = image_paths(samples)
+    truth = find_ground_truth(pipeline, options.data, images, options.labels, notes, subsampled=subsampled)
+    if needs_labels and truth is None:
+        raise _no_labels(notes if images and pipeline else [])
     scorer = Scorer(pipeline, truth) if pipeline and truth else None
-    source = open_source(source_path, manifest)
+    is_own_graph = not options.source and source_path in (
+        options.bundle / MODEL,
+        options.bundle / FLOAT_MODEL,
+    )
+    source = _open_own_graph(source_path) if is_own_graph else open_source(source_path, manifest)
     with open_model(
         options.bundle,
         backend=options.backend,
@@ -64,19 +82,31 @@ def evaluate(options: EvalOptions) -> Evaluation:
         engine_dir=options.engine_dir,
         allow_failed=True,
     ) as model:
+        backend = model.backend.name
+        if options.against_simulation and backend == "onnxruntime":
+            raise InputError(
+                "On the CPU, --against-simulation would compare the simulation with itself. "
+                "Run it on the device, with --backend tensorrt."
+            )
         for sample in track(samples.in_full(), "Comparing with the source", len(samples)):
             outputs = source(sample.feeds), model.run(sample.feeds)
             gate.add(sample, *outputs)
             if scorer:
                 scorer.add(sample, *outputs)
-        backend = model.backend.name
     accuracy = gate.verdict()
     if backend == "onnxruntime" and manifest.precision is Precision.FP16 and accuracy.verdict == "pass":
         accuracy.verdict = "unverified"
         accuracy.reason = "FP16 exists only in the engine, and the CPU ran FP32. Use --backend tensorrt."
+    if backend == "onnxruntime" and manifest.precision is Precision.FP32 and is_own_graph:
+        accuracy.verdict = "unverified"
+        accuracy.reason = f"On the CPU, an FP32 bundle is the same graph as its {FLOAT_MODEL}. Give --source."
     if backend == "onnxruntime" and manifest.precision is Precision.INT8:
         notes.append("INT8 was simulated on the CPU.")
     labelled = scorer.scores(notes) if scorer else None
+    if labelled:
+        limits.apply(accuracy, labelled)
+    elif needs_labels:
+        raise _no_labels(notes)
     return Evaluation(
         bundle=str(options.bundle),
         source=str(source_path),
@@ -86,6 +116,35 @@ def evaluate(options: EvalOptions) -> Evaluation:
         skipped=samples.skipped,
         notes=notes,
     )
+
+
+def _no_labels(notes: list[str]) -> InputError:
+    why = notes[-1] if notes else "Labels need image files, and a bundle with a decoder."
+    return InputError(f"A score was asked for, but there are no labels to compute it on. {why}")
+
+
+def _find_reference(options: EvalOptions, manifest: Manifest, notes: list[str]) -> Path:
+    """Choose the graph to compare with: the source, or one of the bundle's own. Appends to `notes`."""
+    if options.against_simulation:
+        if options.source:
+            raise InputError("--source and --against-simulation each name what to compare with. Give one.")
+        notes.append(
+            "The source here is the bundle's own simulation on the CPU, so this checks only the engine."
+        )
+        return options.bundle / MODEL
+    own = options.bundle / FLOAT_MODEL
+    if options.source is None and not os.path.isfile(manifest.source.path) and own.is_file():  # noqa: PTH113
+        notes.append(
+            f"The source model is no longer at '{manifest.source.path}', so the bundle's {FLOAT_MODEL} "
+            "stands in for it. That checks quantization but not normalization: for that, give --source."
+        )
+        return own
+    return find_source(manifest, options.source, notes)
+
+
+def _open_own_graph(path: Path) -> Callable[[Tensors], Tensors]:
+    """Load one of the bundle's graphs, which has its tensor names and needs no normalizing."""
+    return Runner(load_graph(path), fast=True)
 
 
 def find_source(manifest: Manifest, given: Path | None, notes: list[str]) -> Path:
@@ -158,6 +217,9 @@ def summarize(evaluation: Evaluation) -> str:
     lines += describe_accuracy(evaluation.accuracy)
     if evaluation.labels:
         rows = [["", "source", "bundle", "difference"], *(each.cells() for each in evaluation.labels.scores)]
+        if classes := evaluation.labels.classes[:_CLASSES_SHOWN]:
+            which = "by class" if classes == evaluation.labels.classes else "classes that lose most"
+            rows += [[f"{which}:", "", "", ""], *(each.cells() for each in classes)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines += ["", f"{evaluation.labels.caption()}:"]
         lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

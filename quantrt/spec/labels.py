@@ -133,6 +133,11 @@ def _table(lines: list[str]) -> list[str]:
 
 def yaml_names(text: str) -> list[str]:
     """Return the `names` of a YOLO dataset file, or an empty list. Raises ValueError."""
+    return labels_from(yaml_fields(text).get("names", []))
+
+
+def yaml_fields(text: str) -> dict[str, Any]:
+    """Parse a YOLO dataset file, with every value as text. Raises ValueError."""
     import yaml
 
     text = re.sub(r"[^\S\n]", " ", text.expandtabs(2))  # YAML allows only plain spaces as indentation.
@@ -140,4 +145,4 @@ def yaml_names(text: str) -> list[str]:
         fields = yaml.load(text, yaml.BaseLoader)  # As plain text, or a class called "no" would be False.
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(" ".join(str(error).split())) from error
-    return labels_from(fields.get("names", []) if isinstance(fields, dict) else [])
+    return fields if isinstance(fields, dict) else {}

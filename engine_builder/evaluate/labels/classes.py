@@ -18,11 +18,11 @@ def used_classes(labels: Sequence[str]) -> list[int]:
 
 
 def match_classes(
-    names: Mapping[int, str], labels: Sequence[str], origin: Path, notes: list[str]
+    names: Mapping[int, str], labels: Sequence[str], origin: Path, notes: list[str], *, by_order: bool = True
 ) -> dict[int, int]:
     """Map the data set's class ids to the bundle's. Appends to `notes`.
 
-    Matches by name, and falls back to order only if no name contradicts it.
+    Matches by name, and with `by_order` falls back to order if no name contradicts it.
     """
     known = {_plain(labels[class_id]): class_id for class_id in used_classes(labels)}
     exact = {label: class_id for class_id, label in enumerate(labels) if label != _UNUSED}
@@ -34,7 +34,7 @@ def match_classes(
         return matched
     order = used_classes(labels) if labels else range(len(names))
     in_order = dict(zip(sorted(names), order, strict=False))
-    if len(order) == len(names) and matched.items() <= in_order.items():
+    if by_order and len(order) == len(names) and matched.items() <= in_order.items():
         guessed = [own for own in sorted(names) if own not in matched]
         pairs = [f"{names[own]} = {labels[in_order[own]] if labels else in_order[own]}" for own in guessed]
         notes.append(f"Matched classes of '{origin}' by their order, not their names: {some(pairs)}.")

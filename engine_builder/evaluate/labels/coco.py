@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from engine_builder.evaluate.labels.classes import match_classes
 from engine_builder.evaluate.labels.data import IMAGE_FOLDERS, GroundTruth, absolute, common_folder
 from engine_builder.evaluate.labels.orientation import label_orientation, orient_boxes
+from engine_builder.evaluate.labels.outlines import outline_masks
 from quantrt.console import count
 from quantrt.errors import InputError, describe_invalid
 from quantrt.files import read_text
@@ -44,6 +45,7 @@ class _Annotation(_Record):
     category_id: int
     bbox: tuple[float, float, _Side, _Side]
     iscrowd: bool | None = False
+    segmentation: Any = None  # Checked only if the model gives masks.
 
 
 class _Category(_Record):
@@ -77,7 +79,7 @@ def find_coco(folders: Sequence[Path], pictures: Sequence[Path]) -> Path | None:
 
 
 def read_coco(
-    path: Path, pictures: Sequence[Path], labels: Sequence[str], notes: list[str]
+    path: Path, pictures: Sequence[Path], labels: Sequence[str], notes: list[str], *, subsampled: bool = False
 ) -> GroundTruth[Objects]:
     """Read the boxes of the given images from a COCO file. Appends to `notes`."""
     file = _parse(path)
@@ -85,7 +87,7 @@ def read_coco(
     if not records:
         listed = f"It names files like '{file.images[0].file_name}'" if file.images else "It names no files"
         raise InputError(f"'{path}' lists none of the images. {listed}: check --data and --labels.")
-    if absent := len(file.images) - len(records):
+    if not subsampled and (absent := len(file.images) - len(records)):
         notes.append(f"The data lacks {count(absent, 'image')} of the {len(file.images)} in '{path}'.")
     classes = match_classes({each.id: each.name for each in file.categories}, labels, path, notes)
     annotations = defaultdict(list)
@@ -103,6 +105,7 @@ def read_coco(
             orient_boxes(np.hstack([corner, corner + size]), turn, shown_hw),
             np.array([classes[each.category_id] for each in own], int),
             np.array([bool(each.iscrowd) for each in own], bool),
+            masks=partial(outline_masks, [each.segmentation for each in own], labelled_hw, path, turn),
         )
 
     return GroundTruth(

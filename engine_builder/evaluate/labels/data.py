@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 from engine_builder.data.images import ImageFile, describe_left_out, folders_of, without_masks
 from engine_builder.data.samples import Samples, list_files, open_samples
+from engine_builder.evaluate.labels.splits import YAML_SUFFIXES, only_val, val_paths
 from quantrt.console import count, track, warn
 from quantrt.errors import InputError
 from quantrt.spec.pipeline import Pipeline
@@ -40,9 +41,12 @@ def open_data(
     notes: list[str],
 ) -> Samples:
     """Open evaluation samples, ignoring masks and drawn results among them. Appends to `notes`."""
-    files = list_files(path)
-    if path.is_dir():
-        files = _only_images(files, path, labels, notes)
+    files = []
+    for place in val_paths(path) if path.suffix.lower() in YAML_SUFFIXES else [path]:
+        found = list_files(place)
+        files += (
+            only_val(_only_images(found, place, labels, notes), place, notes) if place.is_dir() else found
+        )
     if limit and len(files) > limit:
         files = [files[(2 * index + 1) * len(files) // (2 * limit)] for index in range(limit)]
     # Open files one by one to keep duplicate images: each has its own labels.

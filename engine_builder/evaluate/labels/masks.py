@@ -22,8 +22,17 @@ def read_masks(
     if not files:
         return None
 
+    # With a class for 1 but no pixel of it anywhere, 255 can only mean that class.
+    white_is_one = len(labels) <= 2 and all(
+        np.isin(read_mask(file, len(labels)), (0, IGNORED)).all() for file in files.values()
+    )
+    if white_is_one:
+        notes.append(f"The masks hold only 0 and {IGNORED}, so {IGNORED} is read as class 1.")
+
     def mask(image_path: Path, shown_hw: tuple[int, int]) -> Array:
         values = read_mask(files[image_path], len(labels))
+        if white_is_one:
+            values = np.minimum(values, 1)
         labelled_hw = (values.shape[0], values.shape[1])
         return orient_mask(
             values, label_orientation(image_path, shown_hw, labelled_hw, files[image_path], notes)

@@ -9,30 +9,47 @@ import numpy as np
 from engine_builder.data.samples import Sample
 from engine_builder.evaluate.labels.coco import find_coco, read_coco
 from engine_builder.evaluate.labels.data import IMAGE_FOLDERS, GroundTruth, common_folder
+from engine_builder.evaluate.labels.folders import read_class_folders
 from engine_builder.evaluate.labels.masks import read_masks
+from engine_builder.evaluate.labels.splits import YAML_SUFFIXES
+from engine_builder.evaluate.labels.voc import read_voc
 from engine_builder.evaluate.labels.yolo import read_yolo
-from engine_builder.evaluate.result import Estimate, LabelledScores, Score
+from engine_builder.evaluate.result import ClassScore, Estimate, LabelledScores, Score
 from quantrt.console import count
 from quantrt.errors import InputError
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Array, Tensors
+from quantrt.vision.results import label_of
 from quantrt.vision.tasks import task_of
 from quantrt.vision.tasks.base import Metric
 from quantrt.vision.tasks.segmentation import IGNORED
 
-_SUSPECT_SCORE = 2.0
 _ROUNDS, _DRAWS_PER_ROUND = 10, 100  # In rounds, to bound the memory.
 _MIN_IMAGES = 8
 
 
+class _Query(NamedTuple):
+    data: Path
+    images: Sequence[Path]
+    given: Path | None
+    labels: Sequence[str]
+    subsampled: bool
+
+
 class _Reader(NamedTuple):
-    read: Callable[[Path, Sequence[Path], Path | None, Sequence[str], list[str]], GroundTruth[Any] | None]
+    read: Callable[[_Query, list[str]], GroundTruth[Any] | None]
     formats: str
     when_empty: str
 
 
 def find_ground_truth(
-    pipeline: Pipeline | None, data: Path, pictures: Sequence[Path], given: Path | None, notes: list[str]
+    pipeline: Pipeline | None,
+    data: Path,
+    pictures: Sequence[Path],
+    given: Path | None,
+    notes: list[str],
+    *,
+    subsampled: bool = False,
 ) -> GroundTruth[Any] | None:
     """Read the labels at `given`, or search the usual locations. Appends to `notes`."""
     if given and not given.exists():
@@ -40,12 +57,13 @@ def find_ground_truth(
     task = task_of(pipeline.spec.decoder if pipeline else None)
     if pipeline is None or task.annotations is None or not pictures:
         if given:
-            raise InputError(
-                "Labels need image files, and a bundle that gives boxes or masks. Drop --labels."
-            )
+            raise InputError("Labels need image files, and a bundle with a decoder. Drop --labels.")
         return None
-    reader = _READERS[task.annotations]
-    truth, wanted = reader.read(data, pictures, given, pipeline.spec.labels, notes), reader.formats
+    reader, query = (
+        _READERS[task.annotations],
+        _Query(data, pictures, given, pipeline.spec.labels, subsampled),
+    )
+    truth, wanted = reader.read(query, notes), reader.formats
     if truth is None and given:
         raise InputError(f"'{given}' has no {wanted} for images like '{pictures[0].name}'. Check --labels.")
     if truth is None:
@@ -55,25 +73,40 @@ def find_ground_truth(
     return truth
 
 
-def _read_boxes(
-    data: Path, images: Sequence[Path], given: Path | None, labels: Sequence[str], notes: list[str]
-) -> GroundTruth[Any] | None:
+def _read_boxes(query: _Query, notes: list[str]) -> GroundTruth[Any] | None:
+    data, images, given, labels, subsampled = query
+    names_file = data if data.suffix.lower() in YAML_SUFFIXES else None
+    if names_file and not given and (truth := read_yolo(None, images, labels, notes, names_file)):
+        return truth
     file = given if given and not given.is_dir() else find_coco(_near(data, images, given), images)
-    return read_coco(file, images, labels, notes) if file else read_yolo(given, images, labels, notes)
+    if file:
+        return read_coco(file, images, labels, notes, subsampled=subsampled)
+    return read_yolo(given, images, labels, notes, names_file) or read_voc(given, images, labels, notes)
 
 
-def _read_masks(
-    data: Path, images: Sequence[Path], given: Path | None, labels: Sequence[str], notes: list[str]
-) -> GroundTruth[Any] | None:
+def _read_masks(query: _Query, notes: list[str]) -> GroundTruth[Any] | None:
+    _, images, given, labels, _ = query
     if given and not given.is_dir():
         raise InputError(f"A segmenter is scored on masks. Give --labels a folder of PNGs, not '{given}'.")
     return read_masks(given, images, labels, notes)
 
 
+def _read_classes(query: _Query, notes: list[str]) -> GroundTruth[Any] | None:
+    _, images, given, labels, _ = query
+    if given and not given.is_dir():
+        raise InputError(
+            f"A classifier is scored on class folders. Give --labels their parent, not '{given}'."
+        )
+    return read_class_folders(given, images, labels, notes)
+
+
 # By `Task.annotations`.
 _READERS = {
-    "boxes": _Reader(_read_boxes, "COCO JSON or YOLO text labels", "no object of the bundle's classes"),
+    "boxes": _Reader(
+        _read_boxes, "COCO JSON, YOLO text or VOC XML labels", "no object of the bundle's classes"
+    ),
     "masks": _Reader(_read_masks, "mask PNGs", f"only 0 and {IGNORED} (ignored)"),
+    "classes": _Reader(_read_classes, "folders named after the classes", "no class of the bundle"),
 }
 
 
@@ -113,10 +146,22 @@ class Scorer:
             notes.append(f"Nothing was scored: the labels at '{truth.path}' hold {content}.")
             return None
         scores = paired_scores(source, bundle, len(truth.pictures))
-        if scores[0].source.value < _SUSPECT_SCORE:
-            notes.append("The source itself scores almost nothing. Check the labels' classes and the spec.")
+        before, after = map(self._task.class_scores, (source, bundle))
+        labels = self._pipeline.spec.labels
         return LabelledScores(
-            format=truth.format, path=str(truth.path), pictures=len(truth.pictures), scores=scores
+            format=truth.format,
+            path=str(truth.path),
+            pictures=len(truth.pictures),
+            scores=scores,
+            classes=[
+                ClassScore(
+                    label=label_of(each, labels),
+                    source=round(100 * before[each], 2),
+                    bundle=round(100 * after[each], 2),
+                )
+                for each in sorted(before, key=lambda each: (after[each] - before[each], each))
+            ],
+            source_is_blind=self._task.is_blind(scores[0].source.value / 100, before),
         )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from engine_builder.evaluate.labels.classes import match_classes, used_classes
 from engine_builder.evaluate.labels.data import GroundTruth, common_folder, find_label_files
+from engine_builder.evaluate.labels.outlines import outline_masks
 from quantrt.console import count
 from quantrt.errors import InputError
 from quantrt.files import read_text
@@ -20,27 +21,41 @@ _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "data.yaml", "datase
 _MAX_CLASSES = 100_000
 _SLACK = 0.05  # Labelling tools let boxes extend slightly past the edge.
 
-Row = tuple[int, Array]  # A class id and normalized xyxy corners.
+Row = tuple[int, Array]  # A class id and normalized coordinates.
 
 
 def read_yolo(
-    given: Path | None, pictures: Sequence[Path], labels: Sequence[str], notes: list[str]
+    given: Path | None,
+    pictures: Sequence[Path],
+    labels: Sequence[str],
+    notes: list[str],
+    names_file: Path | None = None,
 ) -> GroundTruth[Objects] | None:
-    """Read the boxes of the given images. Returns None if no image has a label file."""
+    """Read the boxes of the given images. Returns None if no image has a label file.
+
+    The class names are read from `names_file`, or else from a file near the labels.
+    """
     files = find_label_files(pictures, given, ["labels"], [".txt", ".TXT"])
     if not files:
         return None
     folder = common_folder(list(files.values()))
-    known, classes = _classes(folder, labels, notes)
+    known, classes = _classes(folder, names_file, labels, notes)
     if bare := len(pictures) - len(files):
         notes.append(f"Counted {count(bare, 'image')} with no label file as having no objects.")
-    rows = {image_path: read_rows(file, known) for image_path, file in files.items()}
-    readers = {image_path: partial(_objects, rows.get(image_path, []), classes) for image_path in pictures}
+    rows = {image_path: _read_lines(file, known) for image_path, file in files.items()}
+    readers = {
+        each: partial(_objects, rows.get(each, []), classes, files.get(each, folder)) for each in pictures
+    }
     return GroundTruth("YOLO text", folder, readers)
 
 
 def read_rows(path: Path, class_count: int) -> list[Row]:
     """Parse a label file. Polygons become their bounding boxes."""
+    return [(class_id, _box(points)) for class_id, points in _read_lines(path, class_count)]
+
+
+def _read_lines(path: Path, class_count: int) -> list[Row]:
+    """Return each line's class and points: a centre and a size, or the corners of a polygon."""
     rows = []
     for number, line in enumerate(read_text(path, "labels").split("\n"), 1):
         if words := unicodedata.normalize("NFKC", line).partition("#")[0].split():
@@ -66,24 +81,37 @@ def _row(words: Sequence[str], class_count: int) -> Row:
         raise ValueError(f"has class {class_id:g}, but classes go from 0 to {class_count - 1}")
     if not ((values >= -_SLACK) & (values <= 1 + _SLACK)).all() or (len(values) == 4 and min(values[2:]) < 0):
         raise ValueError("has a value outside 0 to 1")
-    points = values.reshape(-1, 2)
+    return int(class_id), values.reshape(-1, 2)
+
+
+def _box(points: Array) -> Array:
     if len(points) == 2:
-        return int(class_id), np.concatenate([points[0] - points[1] / 2, points[0] + points[1] / 2])
-    return int(class_id), np.concatenate([points.min(axis=0), points.max(axis=0)])  # A polygon.
+        return np.concatenate([points[0] - points[1] / 2, points[0] + points[1] / 2])
+    return np.concatenate([points.min(axis=0), points.max(axis=0)])
 
 
-def _objects(rows: Sequence[Row], classes: Mapping[int, int], shown_hw: tuple[int, int]) -> Objects:
+def _objects(
+    rows: Sequence[Row], classes: Mapping[int, int], origin: Path, shown_hw: tuple[int, int]
+) -> Objects:
     rows = [row for row in rows if row[0] in classes]
-    boxes = np.array([box for _, box in rows]).reshape(-1, 4) * np.tile(shown_hw[::-1], 2)
-    return Objects(boxes, np.array([classes[own] for own, _ in rows], int), np.zeros(len(rows), bool))
+    boxes = np.array([_box(points) for _, points in rows]).reshape(-1, 4) * np.tile(shown_hw[::-1], 2)
+    outlines = [[points * shown_hw[::-1]] if len(points) > 2 else None for _, points in rows]
+    return Objects(
+        boxes,
+        np.array([classes[own] for own, _ in rows], int),
+        np.zeros(len(rows), bool),
+        masks=partial(outline_masks, outlines, shown_hw, origin),
+    )
 
 
-def _classes(folder: Path, labels: Sequence[str], notes: list[str]) -> tuple[int, dict[int, int]]:
+def _classes(
+    folder: Path, given: Path | None, labels: Sequence[str], notes: list[str]
+) -> tuple[int, dict[int, int]]:
     """Return the number of valid class ids, and their mapping to the bundle's classes."""
     # Up to the root of the data set, as in ROOT/labels/val and ROOT/val/labels.
     places = [folder, *folder.parents][: 3 if "labels" in folder.parts[-2:] else 2]
-    for file in (place / name for place in places for name in _NAME_FILES):
-        if file.is_file() and (names := _names(file)):
+    for file in (given, *(place / name for place in places for name in _NAME_FILES)):
+        if file and file.is_file() and (names := _names(file)):
             return max(names) + 1, match_classes(names, labels, file, notes)
     notes.append("No classes.txt or data.yaml names the classes: numbers follow the bundle's labels.")
     order = used_classes(labels) or range(_MAX_CLASSES)

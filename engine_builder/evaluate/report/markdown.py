@@ -44,6 +44,8 @@ def evaluation_markdown(evaluation: Evaluation) -> str:
     if labels := evaluation.labels:
         blocks.append(escape(f"{labels.caption()}:"))
         blocks.append(table(("Score", "Source", "Bundle", "Difference"), [s.cells() for s in labels.scores]))
+        if rows := [each.cells() for each in labels.classes[:_MAX_CLASSES]]:
+            blocks.append(table(("Classes that lose most", "Source", "Bundle", "Difference"), rows))
     if evaluation.notes:
         blocks.append(bullets(evaluation.notes))
     return "\n\n".join(blocks) + "\n"

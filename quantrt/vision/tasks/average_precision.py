@@ -6,7 +6,7 @@ pycocotools matches the boxes once. Only the sums are redone for each resampling
 import contextlib
 import io
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,16 @@ from quantrt.vision.results import Detections
 MAX_BOXES = 100
 _RECALLS = np.linspace(0, 1, 101)
 
+# A mask as pycocotools encodes it.
+Rle = dict[str, Any]
+
+
+def to_rle(mask: Array) -> Rle:
+    from pycocotools import mask as coco_mask
+
+    encoded: Rle = coco_mask.encode(np.asfortranarray(mask, np.uint8))
+    return encoded
+
 
 @dataclass(frozen=True, eq=False)
 class Objects:
@@ -26,22 +36,43 @@ class Objects:
     boxes_xyxy: Array
     class_ids: Array
     crowd: Array
+    # Returns a mask for each object, or None if one has none. Lazy, since most models give no masks.
+    masks: Callable[[], list[Rle] | None] | None = None
 
 
 class AveragePrecision:
-    def __init__(self, truths: Sequence[Objects], results: Sequence[Detections]) -> None:
-        by_class = defaultdict(list)
-        for match in _match(truths, results):
-            by_class[match["category_id"]].append(match)
-        self._classes = [_Class(matches) for matches in by_class.values()]
+    """Box mAP, and mask mAP too if `masks` holds each image's true masks and each image's found masks."""
+
+    def __init__(
+        self,
+        truths: Sequence[Objects],
+        results: Sequence[Detections],
+        masks: tuple[Sequence[list[Rle]], Sequence[list[Rle]]] | None = None,
+    ) -> None:
+        self._images = len(truths)
+        self._classes = {"": _by_class(_match(truths, results))}
+        if masks:
+            self._classes["mask_"] = _by_class(_match(truths, results, masks))
 
     def __call__(self, weights: Array) -> dict[str, Array]:
         """Compute mAP for each row of `weights`, which says how often each image counts."""
-        table = np.array([each.average_precision(weights) for each in self._classes])
-        present = np.isfinite(table[:, 0]).sum(axis=0)
-        with np.errstate(invalid="ignore"):
-            by_overlap = np.nansum(table, axis=0) / present
-        return {"mAP": by_overlap.mean(axis=0), "AP50": by_overlap[0]}
+        scores: dict[str, Array] = {}
+        for prefix, classes in self._classes.items():
+            table = np.array([each.average_precision(weights) for each in classes.values()])
+            present = np.isfinite(table[:, 0]).sum(axis=0)
+            with np.errstate(invalid="ignore"):
+                by_overlap = np.nansum(table, axis=0) / present
+            scores |= {f"{prefix}mAP": by_overlap.mean(axis=0), f"{prefix}AP50": by_overlap[0]}
+        return scores
+
+    def by_class(self) -> dict[int, float]:
+        """Return the box AP of each class that has an object."""
+        once = np.ones((1, self._images), np.int64)
+        return {
+            class_id: float(each.average_precision(once).mean())
+            for class_id, each in self._classes[""].items()
+            if each.objects.any()
+        }
 
 
 class _Class:
@@ -73,15 +104,33 @@ class _Class:
         return np.where(objects > 0, areas, np.nan)
 
 
-def _match(truths: Sequence[Objects], results: Sequence[Detections]) -> list[dict[str, Any]]:
+def _by_class(matches: Sequence[dict[str, Any]]) -> Mapping[int, _Class]:
+    by_class = defaultdict(list)
+    for match in matches:
+        by_class[int(match["category_id"])].append(match)
+    return {class_id: _Class(own) for class_id, own in by_class.items()}
+
+
+def _match(
+    truths: Sequence[Objects],
+    results: Sequence[Detections],
+    masks: tuple[Sequence[list[Rle]], Sequence[list[Rle]]] | None = None,
+) -> list[dict[str, Any]]:
     from pycocotools.cocoeval import COCOeval  # A server never scores, and need not load it.
 
     wanted = _dataset([(each.boxes_xyxy, each.class_ids, each.crowd) for each in truths], "iscrowd")
     found = _dataset([(each.boxes_xyxy, each.class_ids, each.scores) for each in results], "score")
+    for dataset, by_image in zip((wanted, found), masks or (), strict=False):
+        flat = (mask for own in by_image for mask in own)
+        for annotation, mask in zip(dataset.dataset["annotations"], flat, strict=True):
+            annotation["segmentation"] = mask
+            dataset.dataset["images"][annotation["image_id"]].update(
+                height=mask["size"][0], width=mask["size"][1]
+            )
     with contextlib.redirect_stdout(io.StringIO()):
         wanted.createIndex()
         found.createIndex()
-        judge = COCOeval(wanted, found, "bbox")
+        judge = COCOeval(wanted, found, "segm" if masks else "bbox")
         judge.params.areaRng, judge.params.maxDets = [[0, np.inf]], [MAX_BOXES]
         judge.evaluate()
     return [match for match in judge.evalImgs if match]

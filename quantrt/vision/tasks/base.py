@@ -18,6 +18,8 @@ Metric = Callable[[Array], dict[str, Array]]
 
 # The gate's measure of the class that the bundle keeps least of.
 WORST_CLASS = "worst_class_recall"
+# A labelled score within this fraction of a blind guess shows a wrong spec or wrong labels.
+BLIND_MARGIN = 0.02
 
 
 # Quantized outputs can overshoot 0 and 1 by a step.
@@ -90,7 +92,7 @@ class Task:
     target_sqnr_db = 25.0
 
     # The kind of label file that `quantrt eval` reads, and the name of the main score.
-    annotations: Literal["boxes", "masks"] | None = None
+    annotations: Literal["boxes", "masks", "classes"] | None = None
     score_name = ""
 
     def list_reply(self, reply: Mapping[str, Any]) -> tuple[str, list[tuple[str, str]]]:
@@ -140,3 +142,11 @@ class Task:
     def metric(self, images: Sequence[Any]) -> Metric | None:
         """Return the labelled score over `score_image` values, or None if the labels hold nothing."""
         return None
+
+    def class_scores(self, metric: Metric) -> dict[int, float]:
+        """Return the main score, from 0 to 1, of each class that occurs in the labels."""
+        return {}
+
+    def is_blind(self, score: float, class_scores: Mapping[int, float]) -> bool:
+        """Return whether a model with these scores, from 0 to 1, does no better than a blind guess."""
+        return score < BLIND_MARGIN

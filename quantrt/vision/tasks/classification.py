@@ -13,7 +13,7 @@ from quantrt.vision.decoders import Decoder
 from quantrt.vision.decoders.classify import Classify
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Classification
-from quantrt.vision.tasks.base import WORST_CLASS, Agreement, Task
+from quantrt.vision.tasks.base import BLIND_MARGIN, WORST_CLASS, Agreement, Metric, Task
 
 # A label of a multi-label classifier is on above this score.
 _ON = 0.5
@@ -50,6 +50,9 @@ class ClassificationTask(Task):
     )
     upper_limits = ("top_score_error", "label_score_error")
 
+    annotations = "classes"
+    score_name = "top1"
+
     def list_reply(self, reply: Mapping[str, Any]) -> tuple[str, list[tuple[str, str]]]:
         return "the best classes", [(each["label"], f"{each['score']:.2f}") for each in reply["classes"]]
 
@@ -81,6 +84,41 @@ class ClassificationTask(Task):
         on = (bundle > _ON).tolist()
         return {each: float(on[each]) for each in range(len(on))} | {
             ~each: float(not on[each]) for each in range(len(on))
+        }
+
+    def score_image(self, decoder: Decoder, outputs: Sequence[Array], framing: Framing, truth: int) -> Any:
+        """Return the true class, and how many classes score at least as much as it does."""
+        scores = self.decode_for_gate(decoder, outputs, framing)
+        if len(scores) == 1:
+            return truth, 1 if scores[0] > _ON else np.inf
+        return truth, np.sum(scores >= scores[truth]) if truth < len(scores) else np.inf
+
+    def metric(self, images: Sequence[tuple[int, float]]) -> Metric | None:
+        return TopK(images) if images else None
+
+    def class_scores(self, metric: Metric) -> dict[int, float]:
+        return metric.by_class() if isinstance(metric, TopK) else {}
+
+    def is_blind(self, score: float, class_scores: Mapping[int, float]) -> bool:
+        """Answering with one class always can score well, but not on the average over classes."""
+        chance = 1 / len(class_scores) if len(class_scores) > 1 else 0
+        return bool(np.mean([*class_scores.values()] or [score]) < chance + BLIND_MARGIN)
+
+
+class TopK:
+    """Top-1 accuracy, and top-5 where the labels hold more than five classes."""
+
+    def __init__(self, images: Sequence[tuple[int, float]]) -> None:
+        self._classes, self._ranks = (np.array(column) for column in zip(*images, strict=True))
+
+    def __call__(self, weights: Array) -> dict[str, Array]:
+        places = (1, 5) if len(set(self._classes.tolist())) > 5 else (1,)
+        return {f"top{k}": weights @ (self._ranks <= k) / weights.sum(axis=1) for k in places}
+
+    def by_class(self) -> dict[int, float]:
+        return {
+            each: float(np.mean(self._ranks[self._classes == each] == 1))
+            for each in set(self._classes.tolist())
         }
 
 

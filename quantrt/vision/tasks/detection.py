@@ -22,7 +22,7 @@ from quantrt.vision.decoders.ssd import TensorFlowSsd
 from quantrt.vision.decoders.yolo import YoloV5, YoloV8, YoloX
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Detections, Instances, paired_iou
-from quantrt.vision.tasks.average_precision import MAX_BOXES, AveragePrecision, Objects
+from quantrt.vision.tasks.average_precision import MAX_BOXES, AveragePrecision, Objects, to_rle
 from quantrt.vision.tasks.base import WORST_CLASS, Agreement, Metric, Task
 from quantrt.vision.tasks.segmentation import CocoRle
 
@@ -127,6 +127,9 @@ class DetectionTask(Task):
             return None
         return AveragePrecision([objects for objects, _ in images], [found for _, found in images])
 
+    def class_scores(self, metric: Metric) -> dict[int, float]:
+        return metric.by_class() if isinstance(metric, AveragePrecision) else {}
+
 
 class InstanceSegmentationTask(DetectionTask):
     result_type = Instances
@@ -135,6 +138,24 @@ class InstanceSegmentationTask(DetectionTask):
 
     def agreement(self, decoder: Decoder) -> Agreement:
         return InstanceAgreement(score_threshold_of(decoder))
+
+    def score_image(self, decoder: Decoder, outputs: Sequence[Array], framing: Framing, truth: Any) -> Any:
+        """Return the labels, the boxes, the true masks if there are any, and the masks found."""
+        _, found = super().score_image(decoder, outputs, framing, truth)
+        wanted = truth.masks() if truth.masks else None
+        masks = [] if wanted is None else [to_rle(found.mask(row)) for row in range(len(found))]
+        return truth, Detections(found.boxes_xyxy, found.scores, found.class_ids), wanted, masks
+
+    def metric(self, images: Sequence[Any]) -> Metric | None:
+        """Add mask mAP if every labelled object has a mask."""
+        if (
+            not images
+            or any(wanted is None for _, _, wanted, _ in images)
+            or all(i[0].crowd.all() for i in images)
+        ):
+            return super().metric([image[:2] for image in images])
+        truths, found, *masks = zip(*images, strict=True)
+        return AveragePrecision(truths, found, (masks[0], masks[1]))
 
 
 def score_threshold_of(decoder: Decoder) -> float:

@@ -16,7 +16,7 @@ from quantrt.vision.decoders.semantic import Binary, Semantic
 from quantrt.vision.masks import outline
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Segmentation, label_of
-from quantrt.vision.tasks.base import WORST_CLASS, Agreement, Metric, ReplyFormat, Task
+from quantrt.vision.tasks.base import BLIND_MARGIN, WORST_CLASS, Agreement, Metric, ReplyFormat, Task
 
 # A class under this share of the pixels flips wholly with a little noise, in the source too.
 _MIN_CLASS_SHARE = 0.005
@@ -112,6 +112,14 @@ class SegmentationTask(Task):
     def metric(self, images: Sequence[Array]) -> Metric | None:
         return MeanIou(images) if any(counts[0, 1:].any() for counts in images) else None
 
+    def class_scores(self, metric: Metric) -> dict[int, float]:
+        return metric.by_class() if isinstance(metric, MeanIou) else {}
+
+    def is_blind(self, score: float, class_scores: Mapping[int, float]) -> bool:
+        """Answering "background" everywhere scores well on one class, so the best class is left out."""
+        others = sorted(class_scores.values())[:-1]
+        return bool(np.mean(others or [score]) < BLIND_MARGIN)
+
 
 def outline_classes(label_map: Array, labels: Sequence[str]) -> list[dict[str, Any]]:
     """Return the `segments` of a reply, with polygons in place of RLE."""
@@ -201,3 +209,8 @@ class MeanIou:
                 "mIoU": ious.sum(axis=1) / (truth > 0).sum(axis=1),
                 "pixel_accuracy": both.sum(axis=1) / truth.sum(axis=1),
             }
+
+    def by_class(self) -> dict[int, float]:
+        truth, found, both = self._counts.sum(axis=1)
+        ious = both / np.maximum(truth + found - both, 1)
+        return {class_id: float(ious[class_id]) for class_id in np.flatnonzero(truth).tolist()}

@@ -38,9 +38,13 @@ def test_coco_and_yolo_labels_give_the_same_high_score(detector_bundle, dataset)
 def test_the_bundle_can_run_on_tensorrt(segmenter_bundle, dataset, tmp_path):
     require_pycuda()
     flags = ["--data", dataset, "--backend", "tensorrt", "--json"]
-    reply = json.loads(quantrt("eval", segmenter_bundle, *flags, env=pretend_gpu(tmp_path, "10.3")).stdout)
+    env = pretend_gpu(tmp_path, "10.3")
+    reply = json.loads(quantrt("eval", segmenter_bundle, *flags, env=env).stdout)
     assert (reply["backend"], reply["accuracy"]["verdict"]) == ("tensorrt", "pass")
     assert reply["labels"]["scores"][0]["bundle"]["value"] > 85
+    flags += ["--against-simulation", "--min-sqnr", 40]
+    reply = json.loads(quantrt("eval", segmenter_bundle, *flags, env=env).stdout)
+    assert (reply["source"], reply["accuracy"]["verdict"]) == (str(segmenter_bundle / "model.onnx"), "pass")
 
 
 def test_a_failure_exits_1_with_its_scores_and_markdown(segmenter_bundle, dataset, tmp_path):
@@ -71,6 +75,7 @@ def test_fp16_is_not_passed_on_the_cpu(detector_bundle, dataset, tmp_path):
 @pytest.mark.parametrize(("name", "cause"), [("gone.onnx", "no longer at"), ("detector.onnx", "has changed")])
 def test_a_moved_or_changed_source_is_named(name, cause, detector_bundle, dataset, tmp_path):
     bundle = edited(detector_bundle, tmp_path, source={"path": str(SAMPLES / name), "sha256": "0"})
+    (bundle / "float.onnx").unlink()
     with pytest.raises(InputError, match=f"{cause}.*--source"):
         evaluate(EvalOptions(bundle=bundle, data=dataset))
 
