@@ -40,7 +40,7 @@ def engine(
         Option(help="Engine input (default: images, if the bundle has a decoder)."),
     ] = None,
     precision: Annotated[
-        Precision | None, Option(help="Precision for a comparison engine; serve uses the bundle's.")
+        Precision | None, Option(help="Precision for a comparison engine; serve does not use it.")
     ] = None,
     max_batch: Annotated[
         int | None, Option(min=1, max=4096, help="Maximum batch size (default: 8 for images).")
@@ -64,7 +64,9 @@ def engine(
     calib: Annotated[
         Path | None, Option(help="Data for --calibrator, or for scales missing from the cache.")
     ] = None,
-    defaults: Annotated[bool, Option("--defaults", help="Discard the saved settings.")] = False,
+    defaults: Annotated[
+        bool, Option("--defaults", help="Discard the saved settings and the tuned choice.")
+    ] = False,
     verify: Annotated[bool, Option(help="On a GPU, compare the outputs with ONNX Runtime's.")] = True,
     timeout: Annotated[
         int, Option(min=1, max=100_000, metavar="MINUTES", help="Time limit for the build.")
@@ -77,6 +79,7 @@ def engine(
     from quantrt.bundle import Bundle
     from quantrt.runtime.tensorrt.engines import save_settings
     from quantrt.runtime.tensorrt.options import EngineOptions, EngineSettings
+    from quantrt.runtime.tuned import forget_choice, served_engine
 
     opened = Bundle.open(bundle)
     given = EngineSettings(
@@ -91,10 +94,14 @@ def engine(
     )
     settings, changed = _resolve_settings(opened, engine_dir, given, forget=defaults)
     options = EngineOptions.of(opened.manifest, settings, Form[form.name] if form else None, precision)
-    builder = _builder(choice, bundle)
-    found, reused = ensure_engine(opened, builder, options, engine_dir, timeout_s=60 * timeout, verify=verify)
+    builder, source = _builder(choice, bundle), opened
+    if not defaults:
+        source, options = served_engine(opened, builder, engine_dir, settings, options.form, precision)
+    found, reused = ensure_engine(source, builder, options, engine_dir, timeout_s=60 * timeout, verify=verify)
     if changed:
         save_settings(opened.manifest, engine_dir, settings)
+    if defaults:
+        forget_choice(opened, builder, engine_dir)
     _show(found, reused, as_json)
 
 

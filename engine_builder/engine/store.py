@@ -7,6 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from engine_builder.engine.alternatives import unpacked
 from engine_builder.engine.build import build_engine
 from quantrt.bundle import Bundle
 from quantrt.console import note
@@ -35,17 +36,18 @@ def ensure_engine(
     if found := find_engine(bundle, builder, engine_dir, options):
         return found, True
     folder, key = engine_folder(engine_dir), engine_key(bundle.manifest, builder, options)
-    _prepare(folder)
+    prepare_folder(folder)
     with _locked(folder / f"{key}.lock"):
         if found := find_engine(bundle, builder, engine_dir, options):
             return found, True
         if reason := why_rebuilt(bundle, builder, engine_dir, options):
             note(reason)
-        record = build_engine(bundle, builder, folder, options, timeout_s=timeout_s, verify=verify)
+        with unpacked(bundle) as source:
+            record = build_engine(source, builder, folder, options, timeout_s=timeout_s, verify=verify)
     return Engine(folder / f"{key}.plan", record), False
 
 
-def _prepare(folder: Path) -> None:
+def prepare_folder(folder: Path) -> None:
     """Create the engine folder and check that it is writable, before a long build."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -26,7 +26,19 @@ SERVING_FACTS = "serving.npz"
 REPORT = "report.html"
 ENGINES = "engines"
 TARGETS = "targets"
-_CONTENTS = {MANIFEST, MODEL, FLOAT_MODEL, CALIBRATION_CACHE, PROBE, SERVING_FACTS, REPORT, ENGINES, TARGETS}
+ALTERNATIVES = "alternatives"
+_CONTENTS = {
+    MANIFEST,
+    MODEL,
+    FLOAT_MODEL,
+    CALIBRATION_CACHE,
+    PROBE,
+    SERVING_FACTS,
+    REPORT,
+    ENGINES,
+    TARGETS,
+    ALTERNATIVES,
+}
 _LEFT_BY_FILE_BROWSERS = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
@@ -70,6 +82,18 @@ class Bundle:
     @property
     def model_path(self) -> Path:
         return self.path / MODEL
+
+    def with_alternative(self, label: str) -> "Bundle":
+        """Return this bundle as if an alternative plan were its own, to find or build that plan's engine.
+
+        Args:
+            label: The `label` of one of `manifest.alternatives`.
+        """
+        plan = next((one for one in self.manifest.alternatives if one.label == label), None)
+        if plan is None:
+            raise InputError(f"'{self.path}' has no plan '{label}'. 'quantrt tune' lists its plans.")
+        own = {name: getattr(plan, name) for name in ("coverage", "accuracy", "predicted_cost")}
+        return Bundle(self.path, self.manifest.model_copy(update={"model_sha256": plan.sha256, **own}))
 
 
 def is_bundle(path: Path) -> bool:

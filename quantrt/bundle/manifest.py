@@ -5,7 +5,7 @@ Every later release must open what this one writes: add fields with defaults, an
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from quantrt.options import Precision
 from quantrt.spec import Spec
@@ -88,6 +88,45 @@ class Accuracy(BaseModel):
     advice: list[str] = []
 
 
+class CostlyNode(BaseModel):
+    node: str
+    bytes: int
+    reason: str
+
+
+class PredictedCost(BaseModel):
+    """The kernels of the INT8 engine and the activation bytes that they move, predicted from the graph.
+
+    The plain figures count only fusions seen in recorded engines. The best case adds the unconfirmed ones.
+    """
+
+    target: str
+    generation: str  # The TensorRT whose fusion rules were applied.
+    kernels: int
+    bytes: int
+    fp16_kernels: int
+    fp16_bytes: int
+    kernel_ratio: float
+    byte_ratio: float
+    best_kernel_ratio: float
+    best_byte_ratio: float
+    int8_layers: int
+    int8_layers_writing_float: int
+    reformats: int
+    costliest: list[CostlyNode] = []
+    warnings: list[str] = []
+
+
+class AlternativePlan(BaseModel):
+    """Another INT8 plan that passed the gate, stored as its difference from the bundle's graphs."""
+
+    label: str = Field(pattern=r"^[a-z][a-z0-9-]{0,39}$")  # Also its file's name.
+    sha256: str
+    coverage: Coverage
+    accuracy: Accuracy
+    predicted_cost: PredictedCost | None = None
+
+
 class Manifest(BaseModel):
     format: Literal["quantrt-bundle"] = "quantrt-bundle"
     format_version: int = FORMAT_VERSION
@@ -106,5 +145,7 @@ class Manifest(BaseModel):
     imported_cache: ImportedCache | None = None
     targets: list[str] = []  # The folders under targets/.
     coverage: Coverage
+    predicted_cost: PredictedCost | None = None
+    alternatives: list[AlternativePlan] = []  # The files under alternatives/.
     accuracy: Accuracy = Accuracy()
     versions: dict[str, str] = {}

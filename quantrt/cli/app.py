@@ -15,6 +15,7 @@ COMMANDS = {
     "inspect": "engine_builder.commands.inspect:inspect",
     "build": "engine_builder.commands.build:build",
     "engine": "engine_builder.commands.engine:engine",
+    "tune": "engine_builder.commands.tune:tune",
     "predict": "quantrt.cli.predict:predict",
     "serve": "service.command:serve",
     "bench": "quantrt.cli.bench.command:bench",

@@ -22,7 +22,7 @@ from quantrt.runtime.tensorrt.engines import (
     why_rebuilt,
 )
 from quantrt.runtime.tensorrt.machine import find_builder, find_hardware, is_installed
-from quantrt.runtime.tensorrt.options import EngineOptions
+from quantrt.runtime.tuned import served_engine
 
 
 def open_backend(
@@ -46,13 +46,17 @@ def wants_gpu(choice: BackendChoice | str) -> bool:
 def open_engine(
     bundle: Bundle, form: Form | None, engine_dir: Path | None, precision: Precision | None = None
 ) -> BundleBackend:
-    """Load the engine that `quantrt engine` last chose for this bundle, and build it if it is missing."""
+    """Load the engine that `quantrt tune` or `quantrt engine` last chose, and build it if it is missing."""
     with _offering_the_cpu():
         builder, open_stream = find_runtime()
         settings = saved_settings(bundle.manifest, engine_dir)
-        options = EngineOptions.of(bundle.manifest, settings, form, precision)
-        engine = find_engine(bundle, builder, engine_dir, options)
-        return BundleBackend(engine or _build_engine(bundle, builder, engine_dir, options), open_stream)
+        source, options = served_engine(bundle, builder, engine_dir, settings, form, precision)
+        engine = find_engine(source, builder, engine_dir, options)
+        if engine is None:
+            if reason := why_rebuilt(source, builder, engine_dir, options):
+                note(reason)
+            engine = _build_engine(bundle, builder, engine_dir, options.form, precision)
+        return BundleBackend(engine, open_stream)
 
 
 @contextmanager
@@ -80,18 +84,16 @@ def find_runtime() -> tuple[Builder, Callable[[], Stream]]:
 
 
 def _build_engine(
-    bundle: Bundle, builder: Builder, engine_dir: Path | None, options: EngineOptions
+    bundle: Bundle, builder: Builder, engine_dir: Path | None, form: Form, precision: Precision | None
 ) -> Engine:
-    if reason := why_rebuilt(bundle, builder, engine_dir, options):
-        note(reason)
     flags = [f"--engine={builder.flavour}", f"--engine-dir={engine_folder(engine_dir)}"]
-    flags += [f"--form={options.form}", f"--precision={options.precision}"]
+    flags += [f"--form={form}", *([f"--precision={precision}"] if precision else [])]
     with working(f"Building an engine for '{bundle.name}' with {builder}, once. This can take minutes"):
         done = run_module("quantrt", ["engine", *flags, "--", os.fspath(bundle.path)], timeout_s=None)
     # The command looks at plugins and data again, and may have found them changed.
     settings = saved_settings(bundle.manifest, engine_dir)
-    options = EngineOptions.of(bundle.manifest, settings, options.form, options.precision)
-    engine = find_engine(bundle, builder, engine_dir, options) if done.status == 0 else None
+    source, options = served_engine(bundle, builder, engine_dir, settings, form, precision)
+    engine = find_engine(source, builder, engine_dir, options) if done.status == 0 else None
     if engine is not None:
         for text in engine.record.notes:
             note(text)

@@ -26,6 +26,11 @@ _SPARE_SHARE = 1 / 8
 _context_lost = threading.Event()
 
 
+def gpu_is_lost() -> bool:
+    """Return whether a sticky CUDA error has made the GPU unusable for this process."""
+    return _context_lost.is_set()
+
+
 class OwnerThread(Generic[Resource]):
     """A thread that alone opens, uses and closes one resource, since CUDA state belongs to a thread.
 
