@@ -1,5 +1,6 @@
 """Text summary of an engine."""
 
+from engine_builder.engine.builder.kernels import is_attention, writing_float
 from quantrt.console import count, some
 from quantrt.options import Form, Precision
 from quantrt.runtime.tensorrt.engines import EngineRecord
@@ -8,7 +9,8 @@ from quantrt.runtime.tensorrt.engines import EngineRecord
 def describe_engine(record: EngineRecord) -> str:
     """Summarize an engine's precision, fallbacks and verification for the terminal."""
     target = f"for {record.gpu.name}" if record.gpu else "for RTX cards"
-    lines = [f"{record} engine {target}: {_layers(record)}.", *record.notes, *_serving(record)]
+    lines = [f"{record} engine {target}: {_layers(record)}.", *_fusion(record)]
+    lines += [*record.notes, *_serving(record)]
     if record.options.precision != Precision.FP32 and record.float_precision == Precision.FP32:
         lines.append(f"This version has no FP16 flag, so {_float_layers(record)} run in FP32, not FP16.")
     for title, names in (
@@ -29,6 +31,20 @@ def describe_engine(record: EngineRecord) -> str:
     if record.flavour == "rtx":
         lines.append("For a Jetson it is only a check: run 'quantrt engine BUNDLE' on the board.")
     return "\n".join(lines)
+
+
+def _fusion(record: EngineRecord) -> list[str]:
+    """Say what the count of INT8 layers hides. Older records and TensorRT-RTX's log give no output types."""
+    layers, lines = record.layers, []
+    if record.int8_kernels and any(layer.output_precision != "unknown" for layer in layers):
+        floats, reformats = len(writing_float(layers)), sum(layer.is_qdq for layer in layers)
+        lines.append(
+            f"Float outputs: {floats} of {count(record.int8_kernels, 'INT8 layer')}. "
+            f"Q/DQ reformats: {reformats}. The fewer of both, the faster."
+        )
+    if attention := [layer.precision == "int8" for layer in layers if is_attention(layer)]:
+        lines.append(f"Fused attention: {count(len(attention), 'kernel')}, {sum(attention)} in INT8.")
+    return lines
 
 
 def _serving(record: EngineRecord) -> list[str]:

@@ -52,11 +52,13 @@ class Builder(BaseModel, frozen=True):
 
 
 class Layer(BaseModel, frozen=True):
-    """One kernel of the built engine, after fusion, and the type of its first input."""
+    """One kernel of the built engine, after fusion, and the types of its first input and output."""
 
     name: str
     kind: str
     precision: str
+    output_precision: str = "unknown"
+    is_qdq: bool = False  # A Q, a DQ or a change of scale that fused with nothing.
 
 
 class Comparison(BaseModel, frozen=True):
