@@ -4,14 +4,16 @@ from google.protobuf.text_encoding import CEscape
 
 from engine_builder.engine.triton.models import TritonModel
 from quantrt.errors import InputError
+from quantrt.options import Precision
 from quantrt.tensors import TensorSpec
 
 _TYPES = {"bool": "BOOL"} | {f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)}
 _TYPES |= {f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 
 # Without it, ONNX Runtime's CUDA provider would compute the Q/DQ layers in float.
+# `precision_mode` sets one builder flag, and the backend has no parameter for a second.
 _ON_TENSORRT = """\
-optimization {{
+optimization {{{graph}
   execution_accelerators {{
     gpu_execution_accelerator {{
       name: "tensorrt"
@@ -19,6 +21,8 @@ optimization {{
     }}
   }}
 }}"""
+# Level 2 turns off ONNX Runtime's rewrites, so that the Q/DQ nodes stay where the gate checked them.
+_NO_REWRITES = "\n  graph { level: 2 }"
 
 
 def config_text(model: TritonModel, class_labels: str | None) -> str:
@@ -35,7 +39,8 @@ def config_text(model: TritonModel, class_labels: str | None) -> str:
     if model.max_batch:
         blocks.append("dynamic_batching {}")
     if model.backend == "onnxruntime":
-        blocks.append(_ON_TENSORRT.format(precision=model.precision.upper()))
+        graph = _NO_REWRITES if model.precision is Precision.INT8 else ""
+        blocks.append(_ON_TENSORRT.format(graph=graph, precision=model.precision.upper()))
     if model.dla_core is not None:
         device = f"secondary_devices {{ kind: KIND_NVDLA device_id: {model.dla_core} }}"
         blocks.append(f"instance_group {{ kind: KIND_GPU {device} }}")

@@ -14,15 +14,21 @@ from engine_builder.engine.settings import with_digests
 from engine_builder.engine.store import ensure_engine
 from engine_builder.ir.load import load_graph
 from quantrt.bundle import Bundle
+from quantrt.bundle.manifest import Accuracy
 from quantrt.errors import InputError, MachineError
 from quantrt.options import EngineChoice, Form, Precision
 from quantrt.runtime.cpu import cpu_session
 from quantrt.runtime.tensorrt.engines import saved_settings
 from quantrt.runtime.tensorrt.machine import find_hardware
 from quantrt.runtime.tensorrt.options import EngineOptions
+from quantrt.runtime.tuned import served_engine
 from quantrt.tensors import FREE, TensorSpec
 
 _DEPENDENT_ROWS = "Requests cannot be batched: batching changes this model's results. Leave out --max-batch."
+_FLOAT_IN_FP32 = (
+    "Layers outside INT8 will run in FP32: this backend cannot enable INT8 and FP16 together. "
+    "For both, run this on the GPU machine with --format plan."
+)
 _FIRST_WITH_INT64 = 10
 
 
@@ -35,6 +41,7 @@ class TritonModel:
     outputs: list[TensorSpec]
     max_batch: int  # 0: Triton passes each request on as it is.
     dla_core: int | None = None
+    accuracy: Accuracy | None = None  # The gate's result, if an alternative plan is exported.
     notes: list[str] = field(default_factory=list)
 
 
@@ -62,6 +69,7 @@ def onnx_model(bundle: Bundle, max_batch: int | None) -> TritonModel:
         inputs=manifest.inputs,
         outputs=outputs,
         max_batch=max_batch or 0,
+        notes=[_FLOAT_IN_FP32] if manifest.precision is Precision.INT8 else [],
     )
 
 
@@ -79,7 +87,7 @@ def _check_batches(bundle: Bundle, tensors: list[TensorSpec]) -> None:
 
 
 def plan_model(bundle: Bundle, max_batch: int | None, engine_dir: Path | None) -> TritonModel:
-    """Build and describe the tensor engine, which has the same inputs as the ONNX file."""
+    """Build and describe the tensor engine of the tuned choice, or else of the bundle's own plan."""
     builder = choose_builder(EngineChoice.TENSORRT) if find_hardware() else None
     if builder is None:
         raise MachineError(
@@ -87,9 +95,10 @@ def plan_model(bundle: Bundle, max_batch: int | None, engine_dir: Path | None) -
             "Run this in Triton's container on that machine, or use --format onnx."
         )
     settings = with_digests(saved_settings(bundle.manifest, engine_dir), bundle)
-    settings = settings.model_copy(update={"max_batch": max_batch})
-    options = EngineOptions.of(bundle.manifest, settings, Form.TENSORS)
-    engine, _ = ensure_engine(bundle, builder, options, engine_dir, timeout_s=DEFAULT_TIMEOUT_S, verify=True)
+    source, served = served_engine(bundle, builder, engine_dir, settings, Form.TENSORS)
+    settings = served.settings.model_copy(update={"max_batch": max_batch})
+    options = EngineOptions.of(source.manifest, settings, Form.TENSORS, served.precision)
+    engine, _ = ensure_engine(source, builder, options, engine_dir, timeout_s=DEFAULT_TIMEOUT_S, verify=True)
     record = engine.record
     if record.cpu_nodes:
         raise InputError(
@@ -110,6 +119,7 @@ def plan_model(bundle: Bundle, max_batch: int | None, engine_dir: Path | None) -
         # A range given with --shape can be narrower than --max-batch.
         max_batch=min(max_batch, *(one.max[0] for one in record.profile.values())) if max_batch else 0,
         dla_core=settings.dla_core,
+        accuracy=source.manifest.accuracy,
         notes=notes,
     )
 

@@ -48,7 +48,9 @@ def write_model(folder: Path, model: TritonModel, manifest: Manifest) -> None:
             (staging / LABELS).write_bytes("".join(f"{label}\n" for label in labels).encode())
         # Triton neither prepares images nor decodes outputs, so its clients need the spec.
         fields = {"model_sha256", "precision", "inputs", "outputs", "spec", "accuracy", "versions"}
-        (staging / RECORD).write_text(manifest.model_dump_json(indent=1, include=fields), encoding="utf-8")
+        own = {"precision": model.precision, "accuracy": model.accuracy or manifest.accuracy}
+        record = manifest.model_copy(update=own)
+        (staging / RECORD).write_text(record.model_dump_json(indent=1, include=fields), encoding="utf-8")
 
 
 def _refuse_to_replace(folder: Path) -> None:

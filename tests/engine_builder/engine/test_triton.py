@@ -12,8 +12,8 @@ from google.protobuf import text_format
 from typer.testing import CliRunner
 
 from engine_builder.engine.triton.config import config_text
-from engine_builder.engine.triton.models import TritonModel
-from quantrt.bundle import MANIFEST
+from engine_builder.engine.triton.models import TritonModel, onnx_model
+from quantrt.bundle import MANIFEST, Bundle
 from quantrt.cli.app import app
 from quantrt.errors import InputError, MachineError, VerdictError
 from quantrt.options import Precision
@@ -66,9 +66,18 @@ def test_a_classifier_gets_its_model_labels_and_int8_on_tensorrt(tmp_path):
     # The file calls both of the output's sizes free, and Triton goes by ONNX Runtime's.
     assert list(tensors(config).values()) == [("TYPE_FP32", [1, 3, 32, 32]), ("TYPE_FP32", [1, 10])]
     assert (accelerator.name, dict(accelerator.parameters)) == ("tensorrt", {"precision_mode": "INT8"})
+    assert config.optimization.graph.level == 2
     assert files["1/model.onnx"] == (CLASSIFIER / "model.onnx").read_bytes()
     assert files[config.output[0].label_filename].decode().splitlines()[-1] == "neuf, 九"
     assert json.loads(files["quantrt.json"])["spec"]["preprocess"]["height"] == 32
+
+
+def test_only_an_int8_model_is_told_of_fp32_layers_and_loses_the_rewrites(tmp_path):
+    half = make_bundle(tmp_path / "b", WITH_NMS, "fp16")
+
+    assert "will run in FP32" in onnx_model(Bundle.open(CLASSIFIER), None).notes[0]
+    assert not onnx_model(half, None).notes
+    assert not export(half.path, tmp_path / "r").optimization.HasField("graph")
 
 
 def test_with_max_batch_the_first_size_is_left_to_triton(tmp_path):
