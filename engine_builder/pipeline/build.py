@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from engine_builder.engine import EngineRecord, build_engine, choose_builder
 from engine_builder.engine.legacy.folder import parse_targets, write_target
+from engine_builder.engine.serving_graph.stored import write_facts
 from engine_builder.evaluate.report.page import render_report
 from engine_builder.ir.sqnr import sqnr_db
 from engine_builder.pipeline.convert import Conversion, convert
@@ -63,6 +64,7 @@ def build_bundle(options: BuildOptions) -> BuildResult:
             manifest = _write(folder, prepared, conversion, options)
             report = render_report(manifest, conversion.solution, conversion.worst if options.probe else None)
             (folder / REPORT).write_text(report, encoding="utf-8")
+            write_facts(Bundle(folder, manifest))
         engine = (
             build_engine(Bundle(folder, manifest), builder, folder / ENGINES)
             if builder and not failed
