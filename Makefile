@@ -1,12 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+COMMA := ,
 
+# The extra for this machine's GPU and driver. Empty without a GPU.
+GPU_EXTRA ?= $(shell $(PYTHON) -I quantrt/runtime/tensorrt/probe.py --extra 2>/dev/null)
 # On a Jetson the environment must see JetPack's TensorRT, which is a system package.
-JETSON := $(wildcard /etc/nv_tegra_release)
-VENV_FLAGS := $(if $(JETSON),--system-site-packages)
-# With a GPU, quantrt serves on TensorRT or not at all, and needs pycuda to reach it.
-GPU := $(JETSON)$(wildcard /dev/nvidiactl /dev/dxg)
-export PATH := $(PATH):/usr/local/cuda/bin
+VENV_FLAGS = $(if $(filter jetson,$(GPU_EXTRA)),--system-site-packages)
 
 .PHONY: demo install test lint
 
@@ -26,8 +25,9 @@ lint: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "quantrt needs Python 3.10 or later: run make PYTHON=python3.10")'
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { echo "First run: sudo apt install python3-venv"; exit 1; }
 	$(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --editable '.[dev,rtx]'
-	$(if $(GPU),$(VENV)/bin/python -m pip install --quiet --editable '.[pycuda]' || \
-		echo "pycuda needs the CUDA toolkit. Without it: make demo DEMO_FLAGS='--backend onnxruntime'")
+	@# Ubuntu 22.04's pip lets the system's old packages into its isolated builds, which then fail.
+	$(VENV)/bin/python -m pip install --quiet --upgrade pip
+	$(VENV)/bin/python -m pip install --quiet --editable '.[dev,rtx$(GPU_EXTRA:%=$(COMMA)%)]'
 	touch $@

@@ -49,7 +49,7 @@ inputs:
   latency-stage:
     description: Stage that max-latency-ms applies to. One of gpu, inference (the default) or total.
   extras:
-    description: quantrt's extras to install. pycuda on a Jetson, tensorrt on an x86 GPU runner.
+    description: quantrt's extras to install. jetson on a Jetson, tensorrt on an x86 GPU runner.
     default: rtx
   command:
     description: Path of an installed quantrt. Skips the installation.
@@ -83,6 +83,8 @@ runs:
         # JetPack's TensorRT is a system package.
         if [ -e /etc/nv_tegra_release ]; then flags=(--system-site-packages); fi
         python3 -m venv "${flags[@]}" "$RUNNER_TEMP/quantrt-venv"
+        # Ubuntu 22.04's pip lets the system's old packages into its isolated builds, which then fail.
+        "$RUNNER_TEMP/quantrt-venv/bin/python" -m pip install --quiet --upgrade pip
         cd "$GITHUB_ACTION_PATH"
         PATH="$PATH:/usr/local/cuda/bin" "$RUNNER_TEMP/quantrt-venv/bin/python" -m pip install --quiet ".[$EXTRAS]"
 

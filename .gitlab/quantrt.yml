@@ -17,6 +17,8 @@
         else
           python3 -m venv --clear "$venv"
         fi
+        # Ubuntu 22.04's pip lets the system's old packages into its isolated builds, which then fail.
+        "$venv/bin/python" -m pip install --quiet --upgrade pip || exit
         PATH="$PATH:/usr/local/cuda/bin" "$venv/bin/python" -m pip install --quiet \
           "quantrt[$QUANTRT_EXTRAS] @ $source_url" || exit
         QUANTRT_COMMAND="$venv/bin/quantrt"
@@ -39,7 +41,7 @@
 .quantrt-device:
   extends: .quantrt
   variables:
-    QUANTRT_EXTRAS: pycuda
+    QUANTRT_EXTRAS: jetson
     QUANTRT_CI_MODEL: quantrt-ci/bundle
     QUANTRT_CI_OUT: quantrt-device
     QUANTRT_CI_ENGINE: tensorrt

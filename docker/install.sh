@@ -20,18 +20,23 @@ install_for_gpu() {
         exit 1
     }
     export PATH="/usr/local/cuda/bin:$PATH"
-    command -v nvcc >/dev/null || {
-        echo "The base image has no CUDA toolkit to compile pycuda with. Give BASE a 'devel' image." >&2
-        exit 1
-    }
-    cuda_major=$(nvcc --version | sed -n 's/.*release \([0-9]*\)\..*/\1/p')
+    # pycuda is added where the base can compile it. cuda-python comes as a wheel, and is preferred.
+    if command -v nvcc >/dev/null; then
+        compiler="g++ python3-dev" extras=pycuda,cuda-python
+        cuda_major=$(nvcc --version | sed -n 's/.*release \([0-9]*\)\..*/\1/p')
+    else
+        compiler="" extras=jetson cuda_major=12
+    fi
 
     apt-get update
-    DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends g++ python3-dev python3-venv
+    # shellcheck disable=SC2086
+    DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends python3-venv $compiler
     python3 -m venv --system-site-packages "$venv"
+    # Ubuntu 22.04's pip lets the system's old packages into its isolated builds, which then fail.
+    "$venv/bin/pip" install --upgrade pip
     # Only TensorRT is to come from the system, whose other packages were built for an older NumPy.
     "$venv/bin/pip" install --ignore-installed --only-binary :all: --no-binary pycuda \
-        '.[pycuda,cuda-python,grpc]' "cuda-bindings==$cuda_major.*"
+        ".[$extras,grpc]" "cuda-bindings==$cuda_major.*"
 }
 
 "install_for_$1"

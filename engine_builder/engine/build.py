@@ -25,7 +25,7 @@ from quantrt.runtime.tensorrt.engines import (
     engine_folder,
     engine_key,
 )
-from quantrt.runtime.tensorrt.machine import find_hardware
+from quantrt.runtime.tensorrt.machine import ask, find_hardware, unsupported_gpu
 from quantrt.runtime.tensorrt.options import EngineOptions
 
 DEFAULT_TIMEOUT_S = 2 * 60 * 60
@@ -90,7 +90,9 @@ def build_engine(
 
 def _can_run(builder: Builder) -> bool:
     hardware = find_hardware()
-    return hardware is not None and not (hardware.is_jetson and builder.flavour == "rtx")
+    if hardware is None or builder.flavour != "rtx":
+        return hardware is not None
+    return not hardware.is_jetson and not unsupported_gpu("rtx", ask())
 
 
 def _timing_cache(bundle: Bundle, builder: Builder, folder: Path) -> Path:

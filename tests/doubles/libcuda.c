@@ -40,6 +40,7 @@ static __thread int depth;
 #define NEED_CONTEXT NEED_INIT; if (!depth) return BAD_CONTEXT
 #define NEED_HEALTH NEED_CONTEXT; if (sticky) return sticky
 
+static size_t setting(const char *name, size_t usual) { return getenv(name) ? atol(getenv(name)) : usual; }
 static int in_bounds(const char *p, size_t n) {
     int found = 0;
     pthread_mutex_lock(&lock);
@@ -128,7 +129,7 @@ int cuInit(unsigned flags) {
     NEED_INIT;
     return OK;
 }
-int cuDriverGetVersion(int *v) { *v = getenv("CUDA_DOUBLE_OLD_DRIVER") ? 11040 : 99000; return OK; }
+int cuDriverGetVersion(int *v) { *v = setting("CUDA_DOUBLE_DRIVER", 99000); return OK; }
 int cuGetErrorString(int code, const char **s) {
     *s = code == BAD_CONTEXT ? "invalid device context" : code == NOT_INIT ? "initialization error"
        : code == NO_DEVICE ? "no CUDA-capable device is detected" : code == NO_MEMORY ? "out of memory"
@@ -139,7 +140,6 @@ int cuGetErrorString(int code, const char **s) {
 int cuGetErrorName(int code, const char **s) { return cuGetErrorString(code, s); }
 
 /* One device that describes itself like an 8 GB Jetson Orin, or with CUDA_DOUBLE_DISCRETE like a card. */
-static size_t setting(const char *name, size_t usual) { return getenv(name) ? atol(getenv(name)) : usual; }
 int cuDeviceGetCount(int *n) { NEED_INIT; *n = 1; return OK; }
 int cuDeviceGet(int *d, int i) { NEED_INIT; *d = 0; return i ? BAD_DEVICE : OK; }
 int cuDeviceGetName(char *s, int n, int d) { NEED_INIT; snprintf(s, n, "Test double"); return OK; }
@@ -147,7 +147,8 @@ int cuDeviceTotalMem_v2(size_t *n, int d) { NEED_INIT; *n = setting("CUDA_DOUBLE
 int cuDeviceComputeCapability(int *major, int *minor, int d) { NEED_INIT; *major = 8; *minor = 7; return OK; }
 int cuDeviceGetAttribute(int *v, int a, int d) {
     NEED_INIT; /* 16 multiprocessors, 18 integrated, 19 can map host memory, 41 unified addressing, 75/76 capability */
-    *v = a == 75 ? 8 : a == 76 ? 7 : a == 18 ? !getenv("CUDA_DOUBLE_DISCRETE") : a == 19 || a == 41;
+    int sm = setting("CUDA_DOUBLE_SM", 87);
+    *v = a == 75 ? sm / 10 : a == 76 ? sm % 10 : a == 18 ? !getenv("CUDA_DOUBLE_DISCRETE") : a == 19 || a == 41;
     if (a == 16) *v = setting("CUDA_DOUBLE_MULTIPROCESSORS", 8);
     return OK;
 }
@@ -228,6 +229,7 @@ int cuGraphExecDestroy(Work **executable) { return cuGraphDestroy(executable); }
 int cuGetProcAddress_v2(const char *name, void **fn, int version, uint64_t flags, int *status) {
     Dl_info self;
     char versioned[128];
+    if (version > (int)setting("CUDA_DOUBLE_DRIVER", 99000)) { *fn = NULL; return BAD_VALUE; }
     dladdr((void *)cuInit, &self);
     void *lib = dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD);
     snprintf(versioned, sizeof versioned, "%s_v2", name);

@@ -49,6 +49,8 @@ class Builder:
     num_DLA_cores = property(lambda self: 2 if os.environ.get("FAKE_TENSORRT_BOARD") == "xavier" else 0)
 
     def __init__(self, logger):
+        if fails("Builder", logger):
+            raise TypeError("pybind11::init(): factory function returned nullptr")
         self._logger = logger
 
     def create_network(self, flags=0):

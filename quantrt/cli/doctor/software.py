@@ -11,7 +11,14 @@ from quantrt.errors import MachineError
 from quantrt.runtime import cores
 from quantrt.runtime.tensorrt.cuda import find_binding
 from quantrt.runtime.tensorrt.engines import MODULES, TITLES, Flavour
-from quantrt.runtime.tensorrt.machine import Hardware, ask, find_hardware, free_host_bytes, is_installed
+from quantrt.runtime.tensorrt.machine import (
+    Hardware,
+    ask,
+    find_hardware,
+    free_host_bytes,
+    is_installed,
+    unsupported_gpu,
+)
 
 _LOW_MEMORY_BYTES = 2 << 30
 
@@ -34,10 +41,11 @@ def examine() -> DoctorReport:
         )
     else:
         _check_driver(report, hardware)
-    usable = [flavour for flavour in MODULES if _check_tensorrt(report, flavour, hardware)]
+    for flavour in MODULES:
+        _check_tensorrt(report, flavour, hardware)
     if hardware is not None:
         _check_binding(report, hardware)
-        if not is_installed("tensorrt") and (is_jetson or not usable):
+        if not is_installed("tensorrt") and (is_jetson or not is_installed("rtx")):
             report.fault("TensorRT is not installed for this Python.", hardware.fix)
     check_containers(report, is_jetson)
     _check_memory(report, is_jetson)
@@ -76,23 +84,24 @@ def _check_driver(report: DoctorReport, hardware: Hardware) -> None:
         report.fault(f"{hardware}, but {answer.gpu_fault}.", fix)
 
 
-def _check_tensorrt(report: DoctorReport, flavour: Flavour, hardware: Hardware | None) -> bool:
+def _check_tensorrt(report: DoctorReport, flavour: Flavour, hardware: Hardware | None) -> None:
     title = TITLES[flavour]
     if not is_installed(flavour):
         report.facts[title] = "not installed"
-        return False
-    answer = ask(MODULES[flavour])
+        return
+    # TensorRT-RTX serves only where standard TensorRT is missing.
+    serves = hardware is not None and (flavour == "tensorrt" or not is_installed("tensorrt"))
+    answer = ask(MODULES[flavour], builder=serves)
     report.facts[title] = answer.version or "broken"
-    if answer.library_fault:
-        fix = hardware.fix if hardware and flavour == "tensorrt" else f"Install {title} again, or remove it."
-        report.fault(f"{title} cannot be used: {answer.library_fault}.", fix, blocking=hardware is not None)
+    if fault := (unsupported_gpu(flavour, answer) if serves else None) or answer.library_fault:
+        fix = hardware.fix if hardware and serves else f"Install {title} again, or remove it."
+        report.fault(f"{title} cannot be used: {fault}.", fix, blocking=serves)
     elif answer.version.startswith("10.3.") and hardware and hardware.is_jetson:
         report.fault(
             "TensorRT 10.3's own calibrator is reported to fail on some models.",
             "Leave out --calibrator: a bundle's scales are measured on the CPU.",
             blocking=False,
         )
-    return not answer.library_fault
 
 
 def _check_binding(report: DoctorReport, hardware: Hardware) -> None:

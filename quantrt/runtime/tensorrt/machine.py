@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,14 +23,17 @@ _CGROUP_FILES = (
 
 _JETSON_FIX = """\
 On a Jetson, TensorRT comes from JetPack. In quantrt's source folder:
-  sudo apt install nvidia-jetpack python3-libnvinfer
+  sudo apt install nvidia-jetpack python3-libnvinfer python3-venv
   python3 -m venv --system-site-packages .venv
-  PATH=/usr/local/cuda/bin:$PATH .venv/bin/pip install '.[pycuda]'
+  .venv/bin/pip install --upgrade pip
+  .venv/bin/pip install '.[jetson]'
 In a container, also pass --runtime nvidia."""
 _DESKTOP_FIX = """\
-Check that nvidia-smi lists the GPU (a container needs --gpus all). Then, in quantrt's source folder
-and with the CUDA toolkit's nvcc on PATH:
-  pip install '.[tensorrt]'"""
+Check that nvidia-smi lists the GPU (a container needs --gpus all), and CUDA 12 or later. Remove any other
+TensorRT from this environment. Then, in quantrt's source folder:
+  pip install '.[{extra}]'"""
+# Ampere, Ada and the Blackwell RTX cards. On Turing it needs a target of its own, which has no INT8 Conv.
+_RTX_GENERATIONS = ("8", "12")
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,11 @@ class Hardware:
 
     @property
     def fix(self) -> str:
-        return _JETSON_FIX if self.is_jetson else _DESKTOP_FIX
+        if self.is_jetson:
+            return _JETSON_FIX
+        found = ask()
+        capability = found.gpu.compute_capability if found.gpu else ""
+        return _DESKTOP_FIX.format(extra=probe.tensorrt_extra(capability, found.cuda))
 
 
 class ProbeResult(BaseModel):
@@ -56,9 +64,9 @@ class ProbeResult(BaseModel):
 
 def find_hardware() -> Hardware | None:
     """Detect a Jetson or an NVIDIA GPU, usable or not. A container can hide any one of the signs."""
-    for sign in ("etc/nv_tegra_release", "dev/nvhost-gpu", "dev/nvgpu"):
-        if (ROOT / sign).exists():
-            return Hardware(True, f"/{sign} exists")
+    for sign in probe.JETSON_SIGNS:
+        if (ROOT / sign[1:]).exists():
+            return Hardware(True, f"{sign} exists")
     if b"nvidia,tegra" in _device_tree():
         return Hardware(True, "the device tree names a Tegra chip")
     if node := min((ROOT / "dev").glob("nvidia[0-9]*"), default=None):
@@ -114,12 +122,27 @@ def find_builder(flavour: Flavour, *, must_run: bool = False) -> Builder:
     needs_gpu = must_run or flavour == "tensorrt"
     if fault := (answer.gpu_fault if needs_gpu else None) or answer.library_fault:
         raise MachineError(fault)
+    if needs_gpu and (fault := unsupported_gpu(flavour, answer)):
+        raise MachineError(fault)
     return Builder(flavour=flavour, version=answer.version, gpu=answer.gpu if flavour == "tensorrt" else None)
 
 
-def ask(*modules: str) -> ProbeResult:
-    """Query the driver, and optionally a TensorRT module, in a child process."""
-    done = run_module(probe.__name__, modules, timeout_s=_PROBE_TIMEOUT_S)
+def unsupported_gpu(flavour: Flavour, answer: ProbeResult) -> str | None:
+    """Return why this TensorRT has no kernels for the GPU, as a clause, where that is known."""
+    if answer.gpu is None:
+        return None
+    capability = answer.gpu.compute_capability
+    if flavour == "rtx" and capability.partition(".")[0] not in _RTX_GENERATIONS:
+        return f"TensorRT-RTX's engines do not run on {answer.gpu}, which needs standard TensorRT"
+    release = tuple(map(int, re.findall(r"\d+", answer.version)))
+    if flavour == "tensorrt" and float(capability) < 7.5 and release >= (10, 5):
+        return f"TensorRT {answer.version} does not support {answer.gpu}: 10.5 and later need 7.5"
+    return None
+
+
+def ask(*modules: str, builder: bool = False) -> ProbeResult:
+    """Query the driver, and optionally a TensorRT module and its `builder`, in a child process."""
+    done = run_module(probe.__name__, [*modules, *["--builder"] * builder], timeout_s=_PROBE_TIMEOUT_S)
     try:
         return ProbeResult.model_validate_json(done.stdout.strip().rpartition("\n")[2])
     except ValidationError:

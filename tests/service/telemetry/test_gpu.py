@@ -1,7 +1,10 @@
+from pathlib import Path
 from types import SimpleNamespace
 
 import pynvml
+import pytest
 
+from quantrt.runtime.tensorrt.machine import find_hardware
 from service.telemetry.gpu import GpuCollector
 
 
@@ -45,3 +48,12 @@ def test_other_gpus_are_read_from_nvml_as_far_as_it_knows(tmp_path, monkeypatch)
     assert readings(tmp_path) == {"utilization_ratio": [0, 0.5], "temperature_celsius": [40, 41]}
     monkeypatch.setattr(pynvml, "nvmlInit", unsupported)
     assert readings(tmp_path) == {}
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_reports_its_load_and_memory():
+    if find_hardware() is None:
+        pytest.skip("needs an NVIDIA GPU")
+    found = readings(Path("/"))
+    assert 0 <= found["utilization_ratio"][0] <= 1
+    assert 0 <= found["memory_used_bytes"][0] < found["memory_total_bytes"][0]

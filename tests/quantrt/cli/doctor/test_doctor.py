@@ -6,7 +6,7 @@ import pytest
 
 from quantrt.cli.doctor.software import examine
 from tests.commands import quantrt
-from tests.doubles.machines import pretend_gpu, require_binding, require_pycuda
+from tests.doubles.machines import RTX_VERSION, pretend_gpu, require_binding, require_pycuda
 
 ORIN = {
     "etc/nv_tegra_release": "# R36 (release), REVISION: 4.3, GCID: 38968081, BOARD: generic\n",
@@ -75,7 +75,7 @@ def test_each_fault_comes_with_its_fix(root, files, problem, fix):
 
 def test_a_gpu_without_tensorrt_and_with_too_new_a_binding_exits_3(tmp_path):
     require_binding("cuda-python")
-    env = pretend_gpu(tmp_path, None, missing=["pycuda"]) | {"CUDA_DOUBLE_OLD_DRIVER": "1"}
+    env = pretend_gpu(tmp_path, None, missing=["pycuda"]) | {"CUDA_DOUBLE_DRIVER": "11040"}
     done = quantrt("doctor", status=3, env=env)
 
     assert "and the driver for 11: install 'cuda-bindings<12'" in done.stdout
@@ -83,6 +83,27 @@ def test_a_gpu_without_tensorrt_and_with_too_new_a_binding_exits_3(tmp_path):
         "Test double (compute capability 8.7, 8 multiprocessors, 8 GiB)" in done.stdout
         and "pip install" in done.stdout
     )
+
+
+@pytest.mark.parametrize(
+    ("version", "machine", "problem", "extra"),
+    [
+        (
+            "11.4",
+            {"FAKE_TENSORRT_FAULT": "Builder:refuse", "CUDA_DOUBLE_DRIVER": "12080"},
+            "a builder (the reason",
+            "tensorrt",
+        ),
+        ("10.16", {"CUDA_DOUBLE_SM": "70"}, "10.5 and later need 7.5", "tensorrt-volta"),
+        (RTX_VERSION, {"CUDA_DOUBLE_SM": "90"}, "needs standard TensorRT", "tensorrt-cu13"),
+    ],
+)
+def test_a_tensorrt_that_imports_but_cannot_run_here_is_a_fault(tmp_path, version, machine, problem, extra):
+    require_pycuda()
+    done = quantrt("doctor", "--json", status=3, env=pretend_gpu(tmp_path, version) | machine)
+    (fault,) = json.loads(done.stdout)["faults"]
+
+    assert problem in fault["problem"] and fault["fix"].endswith(f"pip install '.[{extra}]'")
 
 
 def test_the_self_test_builds_runs_and_compares_both_samples(tmp_path):
