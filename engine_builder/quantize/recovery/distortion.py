@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from engine_builder.ir.plugins import compared_tensors
 from engine_builder.ir.run import Runner
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Array, Tensors
@@ -52,7 +53,8 @@ class Distortion:
         return raw if np.isfinite(raw) else np.inf
 
     def _digests(self, graph: gs.Graph) -> list[_Digest]:
-        run = Runner(graph, fast=True)
+        decodes = self._pipeline is not None and self._pipeline.spec.decoder is not None
+        run = Runner(graph, None if decodes else compared_tensors(graph), fast=True)
         return [self._digest(run(feeds)) for feeds in self._samples]
 
     def _digest(self, outputs: Tensors) -> _Digest:
