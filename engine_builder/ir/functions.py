@@ -38,7 +38,7 @@ class _Binder:
         """Replace references to attributes by `values`, and point each call at its own copy."""
         if depth > _MAX_DEPTH:
             raise InputError(
-                f"The model's local functions call themselves, or nest over {_MAX_DEPTH} deep. Export it again."
+                f"The model's functions call themselves, or nest over {_MAX_DEPTH} deep. Export it again."
             )
         for node in nodes:
             for attribute in list(node.attribute):
