@@ -224,6 +224,11 @@ NMS_PLUGIN = Rule(
     "The graph ends in an NMS plugin, which RTX and ONNX Runtime lack, and other releases may.",
     f"Replace it with standard operators that run after the engine: {BUILD}",
 )
+AFTER_ENGINE = Rule(
+    "after_engine",
+    "The target lacks these operators. They select detections, so they run on the CPU, after the engine.",
+    "Build the engine with quantrt engine, and not from the bundle's model.onnx.",
+)
 NEW_OPSET = Rule(
     "opset",
     "The opset is newer than the target documents. The parser tries anyway, and may misread an operator.",

@@ -29,6 +29,7 @@ from engine_builder.checks.structure import check_graph, check_unused, require_c
 from engine_builder.checks.survey import Survey
 from engine_builder.checks.targets import Target
 from engine_builder.data.samples import Samples, open_samples
+from engine_builder.engine.serving_graph.tail import tail_nodes
 from engine_builder.inspection.preview import preview_build
 from engine_builder.inspection.trial import check_by_running
 from engine_builder.ir.export import tensor_spec
@@ -36,6 +37,7 @@ from engine_builder.ir.load import read_model, to_graph
 from engine_builder.ir.run import noise_feeds
 from engine_builder.quantize.coverage import multiply_adds
 from engine_builder.specs.fit import fit_spec
+from engine_builder.specs.size import apply_spec_size
 from quantrt.bundle import Bundle
 from quantrt.bundle.manifest import Change, Coverage
 from quantrt.errors import InputError
@@ -79,10 +81,14 @@ def inspect_model(
     model = read_model(bundle.model_path if bundle else path)
     graph = to_graph(model)
     require_complete_nodes(graph)
+    if draft and not bundle:
+        apply_spec_size(graph, draft.spec.preprocess)
     samples = _open_data(graph, data, draft, bundle)
     survey = Survey(graph, target)
     layers = judge_layers(survey)
     hits = [*check_graph(survey), *check_layers(survey, layers), *check_unused(model, survey)]
+    if bundle and target not in (Target.JETPACK_4_4, Target.JETPACK_4_6):  # Those build the whole graph.
+        hits = _excuse_tail(hits, tail_nodes(graph))
     trial = list(check_by_running(survey, samples))
     runs = not any(hit.rule in (rules.DOES_NOT_RUN, rules.SHAPE_MISMATCH) for hit in trial)
     hits += _unexplained(trial, hits)
@@ -113,6 +119,17 @@ def _open_data(
         pipeline = Pipeline(bundle.manifest.spec, bundle.manifest.inputs[0], bundle.manifest.outputs)
     inputs = [tensor_spec(tensor) for tensor in graph.inputs]
     return open_samples(data, inputs, pipeline, _TRIAL_SAMPLES) if data else None
+
+
+def _excuse_tail(hits: Sequence[Hit], tail: set[str]) -> list[Hit]:
+    """Turn unsupported operators into warnings where they never reach TensorRT."""
+    unsupported = (rules.UNSUPPORTED, rules.UNSUPPORTED_SETTING, rules.NOT_EVERYWHERE)
+    return [
+        hit._replace(rule=rules.AFTER_ENGINE, severity=Severity.WARNING)
+        if hit.rule in unsupported and hit.node in tail
+        else hit
+        for hit in hits
+    ]
 
 
 def _unexplained(trial: Sequence[Hit], found: Sequence[Hit]) -> list[Hit]:

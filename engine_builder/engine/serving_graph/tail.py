@@ -18,7 +18,7 @@ def split_tail(graph: gs.Graph, feeds: Tensors, facts: GraphFacts | None = None)
     The tail reads `graph`'s outputs and the model's inputs. It also takes a TopK with no layer after it: its
     order is not stable in FP16, and TensorRT limits K.
     """
-    cut = _tail_nodes(graph)
+    cut = tail_nodes(graph)
     if not cut:
         return None
     nodes = [node for node in graph.nodes if node.name in cut]
@@ -49,7 +49,7 @@ def split_tail(graph: gs.Graph, feeds: Tensors, facts: GraphFacts | None = None)
     return tail
 
 
-def _tail_nodes(graph: gs.Graph) -> set[str]:
+def tail_nodes(graph: gs.Graph) -> set[str]:
     leads_to_a_layer = before_layers(graph)
     cut, tensors = set[str](), set[str]()
     for node in graph.nodes:

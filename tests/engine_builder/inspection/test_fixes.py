@@ -64,13 +64,7 @@ def follow_fixes(model, out, **options):
     assert all(fix.endswith((line, f"{line} --calib DATA")) for fix in fixes)
     calib = model.with_name("calib.npz") if any(fix.endswith("DATA") for fix in fixes) else None
     bundle = quantrt.build(model, out, calib=calib, **{"engine": "none", "effort": "fast", **options})
-    left = [
-        finding
-        for finding in inspect_model(bundle.path, Target.RTX).findings
-        if finding.severity != "warning"
-    ]
-    # An engine is built without that node, which runs after it.
-    assert [finding for finding in left if finding.details != ["NonMaxSuppression (not on RTX)"]] == []
+    assert inspect_model(bundle.path, Target.RTX).verdict == "ok"
     return bundle
 
 
