@@ -1,10 +1,11 @@
-"""A loaded bundle, and the stages that an image passes through."""
+"""A loaded bundle."""
 
 import logging
-import time
+import os
 from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
@@ -12,137 +13,26 @@ from quantrt.bundle import Bundle
 from quantrt.errors import InputError, VerdictError
 from quantrt.options import BackendChoice
 from quantrt.runtime.backend import Backend, with_defaults
+from quantrt.runtime.batching import checked_batch
 from quantrt.runtime.foreign import engine_files, open_foreign
 from quantrt.runtime.image_backend import open_on_gpu
+from quantrt.runtime.request import ImageRequest, Prediction, Stopwatch, impossible_result, reply_fields
 from quantrt.runtime.select import open_backend, wants_gpu
+from quantrt.runtime.video.source import VideoSource, is_video, require_extra
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import FREE, Array, Tensors
 from quantrt.vision.decoders import BoxDecoder, Decoder
 from quantrt.vision.frames import YuvFrame
-from quantrt.vision.images import MAX_PIXELS, ImageSource, LoadedImage, Size
+from quantrt.vision.images import ImageError, ImageSource
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Result
 from quantrt.vision.tasks import task_of
+from quantrt.vision.tiles import Tiling
 
+if TYPE_CHECKING:
+    from quantrt.runtime.video.stream import VideoStream
 
-class Stopwatch:
-    """The milliseconds between laps, by stage name. A stage that comes twice adds up."""
-
-    def __init__(self) -> None:
-        self.timing_ms: dict[str, float] = {}
-        self._last = time.perf_counter()
-
-    def lap(self, stage: str) -> None:
-        now = time.perf_counter()
-        self.timing_ms[stage] = round(self.timing_ms.get(stage, 0) + 1000 * (now - self._last), 3)
-        self._last = now
-
-
-class Prediction:
-    """The result of `Model.predict` for one image.
-
-    Args:
-        result: `Detections` or one of its subclasses, `Segmentation` or `Classification`, by the task.
-        image_rgb: The decoded image, as uint8 [height, width, 3].
-        labels: The class names, indexed by class id.
-        model: The model's name.
-        backend: "tensorrt" or "onnxruntime".
-        timing_ms: The time of each stage.
-        warning: Why the result cannot be right, if it has a score outside 0 to 1.
-    """
-
-    def __init__(
-        self,
-        result: Result,
-        image_rgb: Array | LoadedImage,
-        labels: Sequence[str],
-        model: str,
-        backend: str,
-        timing_ms: dict[str, float],
-        warning: str | None = None,
-    ) -> None:
-        self.result, self.labels, self.model, self.backend = result, labels, model, backend
-        self.timing_ms, self.warning = timing_ms, warning
-        self._image = (
-            image_rgb if isinstance(image_rgb, LoadedImage) else LoadedImage(image_rgb, image_rgb.shape[:2])
-        )
-
-    @property
-    def image_rgb(self) -> Array:
-        """The image at its own size. A large JPEG is decoded in full only when this is first read."""
-        return self._image.rgb
-
-    def __repr__(self) -> str:
-        return f"Prediction(result={self.result!r}, model={self.model!r}, backend={self.backend!r})"
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return the JSON that the server and `quantrt predict --json` give."""
-        common = reply_fields(self._image.size_hw, self.model, self.backend, self.timing_ms, self.warning)
-        return self.result.to_dict(self.labels) | common
-
-    def draw(self) -> Array:
-        """Return the image with the result drawn on it, as uint8 RGB."""
-        return self.result.draw(self.image_rgb, self.labels)
-
-
-def reply_fields(
-    size_hw: Size, model: str, backend: str, timing_ms: Mapping[str, float], warning: str | None = None
-) -> dict[str, Any]:
-    """Return the JSON fields that the replies of all tasks share."""
-    image = {"width": size_hw[1], "height": size_hw[0]}
-    fields = {"image": image, "model": model, "backend": backend, "timing_ms": dict(timing_ms)}
-    return fields | {"warning": warning} if warning else fields
-
-
-class ImageRequest:
-    """One image on its way through a model: `prepare`, then `Model.infer`, then `finish`.
-
-    `Model.predict` calls the three in a row. The server calls them on different threads, to batch `infer`.
-    """
-
-    image: LoadedImage
-    framing: Framing
-    warning: str | None = None  # Set by `finish` if the result cannot be right.
-
-    def __init__(self, model: "Model", decoder: Decoder, watch: Stopwatch) -> None:
-        self.model, self.decoder, self.watch = model, decoder, watch
-
-    @property
-    def rgb(self) -> Array:
-        """The image at its own size. Deleting it frees the decoded pixels."""
-        return self.image.rgb
-
-    @rgb.deleter
-    def rgb(self) -> None:
-        del self.image
-
-    def prepare(
-        self, image: ImageSource | YuvFrame, *, max_pixels: int = MAX_PIXELS, scaled: bool = True
-    ) -> Tensors:
-        """Decode and pre-process `image`. `scaled=False` overrides the spec's `scaled_decode`."""
-        self.image = self.model.pipeline.load(image, max_pixels=max_pixels, scaled=scaled)
-        self.watch.lap("decode")
-        feeds, framing = self.model.prepare(self.image.pixels)
-        size_hw = self.image.size_hw
-        self.framing = framing if framing.image_hw == size_hw else framing.for_size(size_hw)
-        self.watch.lap("preprocess")
-        return feeds
-
-    def finish(self, outputs: Tensors) -> Result:
-        """Decode the model's outputs to a result in the image's own pixels."""
-        result = self.model.finish(outputs, self.framing, self.decoder)
-        self.warning = _impossible(result, self.decoder)
-        self.watch.lap("postprocess")
-        return result
-
-
-def _impossible(result: Result, decoder: Decoder) -> str | None:
-    if (score := task_of(decoder).impossible_score(result)) is None:
-        return None
-    return (
-        f"A score of {score:.4g} is outside 0 to 1, so the bundle's spec does not fit its model. "
-        "Rebuild it with --calib and no spec, or correct the spec."
-    )
+__all__ = ["ImageRequest", "Model", "Prediction", "Stopwatch", "open_model", "refuse_failed", "reply_fields"]
 
 
 class Model:
@@ -212,43 +102,140 @@ class Model:
         """False once the device has failed permanently, so that only a restart helps."""
         return self.image_backend.healthy
 
-    def predict(
+    @overload
+    def predict(self, image: ImageSource, **options: Any) -> Prediction: ...
+
+    @overload
+    def predict(self, image: list[Any] | tuple[Any, ...], **options: Any) -> list[Prediction]: ...
+
+    def predict(  # type: ignore[misc]
         self,
-        image: ImageSource,
+        image: ImageSource | list[Any] | tuple[Any, ...],
         *,
         score_threshold: float | None = None,
         iou_threshold: float | None = None,
         max_detections: int | None = None,
         classes: str | Sequence[str | int] | None = None,
         watch: Stopwatch | None = None,
-    ) -> Prediction:
-        """Run the model on one image. Options that are left out take their value from the spec.
+        tile: int | None = None,
+        tile_overlap: float | None = None,
+        roi: str | Sequence[float] | None = None,
+    ) -> Prediction | list[Prediction]:
+        """Run the model on one image, or on a list as a batch. Omitted options come from the spec.
 
         Args:
-            image: A path, the bytes of an image file, a Pillow image or a uint8 RGB array.
+            image: A path, the bytes of an image file, a Pillow image or a uint8 RGB array, or a list of them.
             score_threshold: Keep boxes that score above this.
             iou_threshold: IoU threshold of per-class NMS.
             max_detections: Maximum number of boxes.
             classes: Keep only these labels or class ids, as a list or a comma-separated string.
             watch: A stopwatch that already holds the caller's own stages, to get one timing for all.
+            tile: Also run the model on square tiles of this many pixels, to find small objects. 0: no tiles.
+            tile_overlap: The least overlap of neighbouring tiles, as a fraction of their side.
+            roi: Look only at this region: x1, y1, x2, y2. Results stay in the whole image's pixels.
 
         Raises:
-            InputError: The image cannot be read, or an option does not apply to the model's task.
+            InputError: An image cannot be read, or an option does not apply to the model's task.
         """
-        decoder = self.pipeline.decoder(
+        decoder = self._decoder(score_threshold, iou_threshold, max_detections, classes)
+        tiling = self.pipeline.tiling(tile=tile, tile_overlap=tile_overlap, roi=roi)
+        if not isinstance(image, list | tuple):
+            return self._predict_one(decoder, tiling, image, watch)
+        size, predictions = self._checked_batch if len(image) > 1 else 1, []
+        for start in range(0, len(image), size):
+            prepared = []
+            for index, each in enumerate(image[start : start + size], start):
+                request = ImageRequest(self, decoder, Stopwatch(), tiling)
+                try:
+                    prepared.append((request, request.prepare(_still(each))))
+                except ImageError as error:
+                    raise ImageError(f"Image {index + 1}: {error}") from error
+            predictions += self._complete(prepared)
+        return predictions
+
+    def stream(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        track: bool = False,
+        hardware_decode: bool = True,
+        score_threshold: float | None = None,
+        iou_threshold: float | None = None,
+        max_detections: int | None = None,
+        classes: str | Sequence[str | int] | None = None,
+        tile: int | None = None,
+        tile_overlap: float | None = None,
+        roi: str | Sequence[float] | None = None,
+    ) -> "VideoStream":
+        """Return an iterator of a `Prediction` for each frame of a video. It needs the `video` extra.
+
+        A file loses no frame. A live source drops stale frames, reconnects, and never ends by itself.
+
+        Args:
+            source: A video file, an rtsp:// URL or a camera such as /dev/video0.
+            track: Give each detection a `track_id` that stays the same from frame to frame.
+            hardware_decode: Decode on a Jetson's or a GPU's video decoder, if there is one.
+            score_threshold: As for `predict`.
+            iou_threshold: As for `predict`.
+            max_detections: As for `predict`.
+            classes: As for `predict`.
+            tile: As for `predict`.
+            tile_overlap: As for `predict`.
+            roi: As for `predict`.
+
+        Raises:
+            InputError: The source cannot be opened, or an option does not apply to the model's task.
+        """
+        decoder = self._decoder(score_threshold, iou_threshold, max_detections, classes)
+        tiling = self.pipeline.tiling(tile=tile, tile_overlap=tile_overlap, roi=roi)
+        if track and not task_of(decoder).result_type.takes_tracks:
+            raise InputError(f"Cannot track: a {decoder.task} model gives no boxes. Use a detector.")
+        require_extra("av", *["norfair"] * track)
+        from quantrt.runtime.video.stream import VideoStream
+
+        predict, cuda = partial(self._predict_one, decoder, tiling), self.backend.name == "tensorrt"
+        return VideoStream(VideoSource.of(source), predict, track=track, hardware=hardware_decode, cuda=cuda)
+
+    def _decoder(
+        self,
+        score_threshold: float | None,
+        iou_threshold: float | None,
+        max_detections: int | None,
+        classes: str | Sequence[str | int] | None,
+    ) -> Decoder:
+        return self.pipeline.decoder(
             score_threshold=score_threshold,
             iou_threshold=iou_threshold,
             max_detections=max_detections,
             classes=self.pipeline.class_ids(classes or ()),
         )
-        request = ImageRequest(self, decoder, watch or Stopwatch())
-        (outputs,) = self.infer([request.prepare(image)])
-        request.watch.lap("inference")
-        result, labels = request.finish(outputs), self.pipeline.spec.labels
-        timing_ms = request.watch.timing_ms
-        return Prediction(
-            result, request.image, labels, self.name, self.backend.name, timing_ms, request.warning
-        )
+
+    @cached_property
+    def _checked_batch(self) -> int:
+        return checked_batch(self, self.max_batch) if self.max_batch > 1 else 1
+
+    def _predict_one(
+        self, decoder: Decoder, tiling: Tiling, image: ImageSource | YuvFrame, watch: Stopwatch | None = None
+    ) -> Prediction:
+        request = ImageRequest(self, decoder, watch or Stopwatch(), tiling)
+        return self._complete([(request, request.prepare(_still(image)))])[0]
+
+    def _complete(self, prepared: Sequence[tuple[ImageRequest, Tensors]]) -> list[Prediction]:
+        """Run prepared images as one batch. One that is tiled makes batches of its own."""
+        whole = {request: feeds for request, feeds in prepared if not request.is_tiled}
+        for request in whole:
+            request.watch.skip()
+        outputs = dict(zip(whole, self.infer(list(whole.values())) if whole else (), strict=True))
+        for request in whole:
+            request.watch.lap("inference")
+        predictions, described = [], (self.pipeline.spec.labels, self.name, self.backend.name)
+        for request, _ in prepared:
+            request.watch.skip()
+            if request.is_tiled:
+                request.infer_tiles(self._checked_batch)
+            result, timing_ms = request.finish(outputs.get(request, {})), request.watch.timing_ms
+            predictions.append(Prediction(result, request.image, *described, timing_ms, request.warning))
+        return predictions
 
     def prepare(self, rgb: Array) -> tuple[Tensors, Framing]:
         """Pre-process one image. Return the input tensors, and where the image lies in them.
@@ -287,7 +274,7 @@ class Model:
         """
         decoder = decoder or self.pipeline.decoder()
         result = self.pipeline.decode(outputs, framing, decoder)
-        if not self._warned and (warning := _impossible(result, decoder)):
+        if not self._warned and (warning := impossible_result(result, decoder)):
             self._warned = True
             logging.getLogger("quantrt").warning("%r: %s", self.name, warning)
         return result
@@ -309,6 +296,12 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _still(image: ImageSource | YuvFrame) -> ImageSource | YuvFrame:
+    if isinstance(image, str | os.PathLike) and is_video(image):
+        raise ImageError(f"'{VideoSource.of(image).name}' is a video. Use model.stream for it.")
+    return image
 
 
 def open_model(

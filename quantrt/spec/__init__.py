@@ -3,23 +3,24 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, SerializeAsAny, field_validator, model_validator
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from quantrt.console import printable
 from quantrt.spec.inputs import SizeInput
 from quantrt.vision.decoders import Decoder
 from quantrt.vision.preprocess import Preprocess
-from quantrt.vision.tasks import decoder_class
+from quantrt.vision.tasks import decoder_class, task_of
+from quantrt.vision.tiles import Tiling
 
 
-class Spec(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+class Spec(Tiling):
+    """The keys of a spec file. Those of `Tiling` apply to predicting and serving, not to the gate."""
 
     # Empty: classes are named by their numbers.
-    labels: list[str] = []
+    labels: list[str] = Field(default_factory=list)
     preprocess: Preprocess = Preprocess()
     # The model's inputs besides the image, by name.
-    inputs: dict[str, SizeInput] = {}
+    inputs: dict[str, SizeInput] = Field(default_factory=dict)
     # None: images calibrate the model, and its outputs stay raw tensors.
     decoder: SerializeAsAny[Decoder] | None = None
 
@@ -39,6 +40,18 @@ class Spec(BaseModel):
         if self.preprocess.crops and self.task == "segmentation":
             raise ValueError("a crop leaves no labels outside it, so set resize to 'stretch' or 'letterbox'")
         return self
+
+    @model_validator(mode="after")
+    def _the_task_takes_the_tiling(self) -> "Spec":
+        if self.decoder is not None:
+            self.check_tiling(self)
+        return self
+
+    def check_tiling(self, tiling: Tiling) -> None:
+        """Raise ValueError if the task's results cannot be put together from such parts of an image."""
+        result = task_of(self.decoder).result_type if tiling.is_set else None
+        if result and not (result.takes_tiles if tiling.tile else result.takes_roi):
+            raise ValueError(f"a {self.task} model takes no {'tile' if tiling.tile else 'roi'}")
 
     @field_validator("labels")
     @classmethod

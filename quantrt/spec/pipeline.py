@@ -15,6 +15,7 @@ from quantrt.vision.frames import LoadedFrame, YuvFrame
 from quantrt.vision.images import MAX_PIXELS, ImageSource, LoadedImage, Size, load_image
 from quantrt.vision.preprocess import Framing, frame, preprocess
 from quantrt.vision.results import Result
+from quantrt.vision.tiles import Tiling
 
 # Smaller images decode quickly anyway, and so keep the pixels that their training framework sees.
 _MIN_SCALED_PIXELS = 500_000
@@ -70,6 +71,20 @@ class Pipeline:
             return decoder.model_validate({**decoder.model_dump(), **given}) if given else decoder
         except ValidationError as error:
             raise InputError(f"Cannot set the decoder's options: {describe_invalid(error)}.") from error
+
+    def tiling(self, **overrides: object) -> Tiling:
+        """Return the spec's tiles and region, with the `overrides` that are not None applied."""
+        if not (given := {key: value for key, value in overrides.items() if value is not None}):
+            return self.spec
+        try:
+            tiling = Tiling.model_validate(self.spec.model_dump(include=set(Tiling.model_fields)) | given)
+            self.spec.check_tiling(tiling)
+        except ValueError as error:
+            problem = describe_invalid(error) if isinstance(error, ValidationError) else error
+            raise InputError(f"Cannot set the tiles or the region: {problem}.") from error
+        if "tile_overlap" in given and not tiling.tile:
+            raise InputError("tile_overlap has no effect without tile. Set both.")
+        return tiling
 
     def class_ids(self, given: str | Sequence[str | int]) -> tuple[int, ...] | None:
         """Resolve labels and ids, optionally comma-separated, to class ids. None means all classes."""

@@ -110,6 +110,12 @@ def load_image(
     return LoadedImage(rgb, rgb.shape[:2])
 
 
+def stored_size(data: bytes) -> Size:
+    """Return the height and width in an image file's header, before any EXIF rotation."""
+    with _explained_failures(data), Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        return image.height, image.width
+
+
 def read_image(path: Path) -> Array:
     return load_image(path).rgb
 

@@ -1,8 +1,9 @@
 """What a model found in one image, in that image's pixels, with its JSON and its drawing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any, ClassVar, TypeVar
 
 import cv2
 import numpy as np
@@ -11,12 +12,35 @@ from quantrt.console import count
 from quantrt.tensors import Array
 from quantrt.vision.draw import draw_boxes, draw_keypoints, draw_legend, draw_polygons, tint
 from quantrt.vision.geometry import polygon_iou
+from quantrt.vision.images import Size
 from quantrt.vision.masks import encode_classes, label_png
 from quantrt.vision.preprocess import Framing
+from quantrt.vision.tiles import MAX_MERGED, Window, cores, enclosing, find_objects
+from quantrt.vision.tracking import Tracker
+
+D = TypeVar("D", bound="Detections")
 
 
 class Result:
     """The base class of what decoders return."""
+
+    # What `merged` can put together, and whether it wants the whole image's result before the tiles'.
+    takes_roi: ClassVar[bool] = False
+    takes_tiles: ClassVar[bool] = False
+    needs_whole: ClassVar[bool] = False
+    # Whether it implements `tracked`.
+    takes_tracks: ClassVar[bool] = False
+
+    @classmethod
+    def merged(
+        cls, parts: Sequence[Any], windows: Sequence[Window], image_hw: Size, limit: int | None
+    ) -> "Result":
+        """Return the image's result, of at most `limit` objects, from the result in each of its `windows`."""
+        raise NotImplementedError
+
+    def tracked(self, tracker: Tracker) -> "Result":
+        """Return the result of a video's next frame with track ids."""
+        raise NotImplementedError
 
     def to_dict(self, labels: Sequence[str]) -> dict[str, Any]:
         """Return the task's fields of the JSON reply. `labels` names the class ids."""
@@ -63,17 +87,57 @@ class Detections(Result):
         boxes_xyxy: [n, 4] left, top, right and bottom in the image's pixels.
         scores: [n] confidences from 0 to 1.
         class_ids: [n] indices into the model's labels.
+        track_ids: [n] ids that stay the same through a video, if it is tracked.
     """
+
+    takes_roi = takes_tiles = needs_whole = takes_tracks = True
 
     boxes_xyxy: Array
     scores: Array
     class_ids: Array
+    track_ids: Array | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.scores)
 
-    def __getitem__(self, rows: Array | slice) -> "Detections":
-        return Detections(self.boxes_xyxy[rows], self.scores[rows], self.class_ids[rows])
+    def __getitem__(self: D, rows: Array | slice) -> D:
+        return replace(self, **{name: column[rows] for name, column in self._columns().items()})
+
+    def _columns(self) -> dict[str, Any]:
+        """Return the fields that have a row for each detection, which are all the arrays."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
+    @classmethod
+    def merged(
+        cls, parts: Sequence["Detections"], windows: Sequence[Window], image_hw: Size, limit: int | None
+    ) -> "Detections":
+        parts = [part._moved(window[:2], image_hw) for part, window in zip(parts, windows, strict=True)]
+        places = [(index, row) for index, part in enumerate(parts) for row in range(len(part))]
+        if len(parts) == 1 or not places:
+            return parts[0]
+        places = sorted(places, key=lambda place: -parts[place[0]].scores[place[1]])[:MAX_MERGED]
+        singles = [parts[index][row : row + 1] for index, row in places]
+        boxes, seen_in = (
+            np.vstack([one.boxes_xyxy for one in singles]),
+            [windows[index] for index, _ in places],
+        )
+        class_ids = np.concatenate([one.class_ids for one in singles])
+        objects = []
+        for best, rows in find_objects(boxes, class_ids, np.array(seen_in))[:limit]:
+            joined = singles[rows[0]]._joined([singles[row] for row in rows])
+            objects.append(replace(joined, scores=singles[best].scores))
+        return stacked(objects)
+
+    def _moved(self: D, offset_xy: tuple[int, int], image_hw: Size) -> D:
+        """Map the detections from a window's pixels to those of the image."""
+        return replace(self, boxes_xyxy=self.boxes_xyxy + np.array(2 * offset_xy, np.float32))
+
+    def _joined(self: D, pieces: Sequence[D]) -> D:
+        """Extend this one detection to the whole object. `pieces` has it and the rest, each of one row."""
+        return replace(self, boxes_xyxy=enclosing(np.vstack([piece.boxes_xyxy for piece in pieces]))[None])
+
+    def tracked(self, tracker: Tracker) -> "Detections":
+        return replace(self, track_ids=tracker.update(self.boxes_xyxy, self.class_ids))
 
     def overlaps(self, other: "Detections") -> Array:
         """Return the IoU of each box with each box of `other`, as [n, m]."""
@@ -86,15 +150,23 @@ class Detections(Result):
     def to_dict(self, labels: Sequence[str]) -> dict[str, Any]:
         boxes = self.boxes_xyxy.astype(np.float64).round(2).tolist()
         scores = self.scores.astype(np.float64).round(5).tolist()
-        return {
-            "detections": [
-                {"box": box, "score": score, "class_id": class_id, "label": label_of(class_id, labels)}
-                for box, score, class_id in zip(boxes, scores, self.class_ids.tolist(), strict=True)
-            ]
-        }
+        detections = [
+            {"box": box, "score": score, "class_id": class_id, "label": label_of(class_id, labels)}
+            for box, score, class_id in zip(boxes, scores, self.class_ids.tolist(), strict=True)
+        ]
+        if self.track_ids is not None:
+            for detection, track_id in zip(detections, self.track_ids.tolist(), strict=True):
+                detection["track_id"] = track_id
+        return {"detections": detections}
+
+    def _tags(self, labels: Sequence[str]) -> list[tuple[int, str]]:
+        tags = _scored_labels(self.class_ids, self.scores, labels)
+        if self.track_ids is None:
+            return tags
+        return [(tag[0], f"#{track_id} {tag[1]}") for tag, track_id in zip(tags, self.track_ids, strict=True)]
 
     def draw(self, rgb: Array, labels: Sequence[str]) -> Array:
-        return draw_boxes(rgb, self.boxes_xyxy, _scored_labels(self.class_ids, self.scores, labels))
+        return draw_boxes(rgb, self.boxes_xyxy, self._tags(labels))
 
     def resized(self, factor: float, size_wh: tuple[int, int]) -> "Detections":
         return Detections(self.boxes_xyxy * factor, self.scores, self.class_ids)
@@ -111,7 +183,21 @@ class Segmentation(Result):
         label_map: [height, width] class ids, as uint8, or uint16 for more than 256 classes.
     """
 
+    takes_roi = takes_tiles = True
+
     label_map: Array
+
+    @classmethod
+    def merged(
+        cls, parts: Sequence["Segmentation"], windows: Sequence[Window], image_hw: Size, limit: int | None
+    ) -> "Segmentation":
+        """Each pixel comes from the tile whose centre is nearest. Outside the windows it is class 0."""
+        label_map = np.zeros(image_hw, np.result_type(*{part.label_map.dtype for part in parts}))
+        for part, (x, y, _, _), (left, top, right, bottom) in zip(
+            parts, windows, cores(windows), strict=True
+        ):
+            label_map[top:bottom, left:right] = part.label_map[top - y : bottom - y, left - x : right - x]
+        return cls(label_map)
 
     def to_dict(self, labels: Sequence[str]) -> dict[str, Any]:
         size = list(self.label_map.shape)
@@ -153,18 +239,27 @@ class Instances(Detections):
     Args:
         mask_logits: [n, height, width] over the model's whole input.
         framing: Where the image lies in that input.
+        pieces: After tiling, the detections that make up each mask. Only `mask` then gives the masks.
     """
 
     mask_logits: Array
     framing: Framing
+    pieces: Array | None = field(default=None, kw_only=True)
 
-    def __getitem__(self, rows: Array | slice) -> "Instances":
-        parts = (self.boxes_xyxy, self.scores, self.class_ids, self.mask_logits)
-        boxes, scores, class_ids, logits = (part[rows] for part in parts)
-        return Instances(boxes, scores, class_ids, logits, self.framing)
+    def _moved(self, offset_xy: tuple[int, int], image_hw: Size) -> "Instances":
+        x, y = np.subtract(self.framing.offset_xy, np.multiply(offset_xy, self.framing.factor_xy)).tolist()
+        framing = replace(self.framing, image_hw=image_hw, offset_xy=(x, y))
+        return replace(super()._moved(offset_xy, image_hw), framing=framing)
+
+    def _joined(self, pieces: Sequence["Instances"]) -> "Instances":
+        column = np.empty(1, object)
+        column[0] = pieces
+        return replace(super()._joined(pieces), pieces=column)
 
     def mask(self, row: int) -> Array:
         """Return the mask of detection `row`: booleans at the image's size, false outside the box."""
+        if self.pieces is not None:
+            return np.asarray(reduce(np.logical_or, (piece.mask(0) for piece in self.pieces[row])))
         mask, logits = np.zeros(self.framing.image_hw, bool), self.mask_logits[row]
         left, top, right, bottom = self.boxes_xyxy[row].round().astype(int).tolist()
         if right > left and bottom > top:
@@ -209,8 +304,14 @@ class Poses(Detections):
 
     keypoints: Array
 
-    def __getitem__(self, rows: Array | slice) -> "Poses":
-        return Poses(self.boxes_xyxy[rows], self.scores[rows], self.class_ids[rows], self.keypoints[rows])
+    def _moved(self, offset_xy: tuple[int, int], image_hw: Size) -> "Poses":
+        keypoints = self.keypoints + np.array([*offset_xy, 0], np.float32)
+        return replace(super()._moved(offset_xy, image_hw), keypoints=keypoints)
+
+    def _joined(self, pieces: Sequence["Poses"]) -> "Poses":
+        keypoints = np.concatenate([piece.keypoints for piece in pieces])
+        surest = keypoints[..., 2:].argmax(axis=0, keepdims=True)
+        return replace(super()._joined(pieces), keypoints=np.take_along_axis(keypoints, surest, axis=0))
 
     def in_image(self, framing: Framing) -> "Poses":
         keypoints = np.nan_to_num(self.keypoints)
@@ -242,10 +343,15 @@ class RotatedBoxes(Detections):
 
     corners: Array
 
-    def __getitem__(self, rows: Array | slice) -> "RotatedBoxes":
-        return RotatedBoxes(
-            self.boxes_xyxy[rows], self.scores[rows], self.class_ids[rows], self.corners[rows]
-        )
+    def _moved(self, offset_xy: tuple[int, int], image_hw: Size) -> "RotatedBoxes":
+        corners = self.corners + np.array(offset_xy, np.float32)
+        return replace(super()._moved(offset_xy, image_hw), corners=corners)
+
+    def _joined(self, pieces: Sequence["RotatedBoxes"]) -> "RotatedBoxes":
+        if len(pieces) == 1:
+            return self
+        points = np.vstack([piece.corners[0] for piece in pieces]).astype(np.float32)
+        return replace(super()._joined(pieces), corners=cv2.boxPoints(cv2.minAreaRect(points))[None])
 
     def overlaps(self, other: Detections) -> Array:
         if isinstance(other, RotatedBoxes):
@@ -263,7 +369,7 @@ class RotatedBoxes(Detections):
         return reply
 
     def draw(self, rgb: Array, labels: Sequence[str]) -> Array:
-        return draw_polygons(rgb, self.corners, _scored_labels(self.class_ids, self.scores, labels))
+        return draw_polygons(rgb, self.corners, self._tags(labels))
 
     def resized(self, factor: float, size_wh: tuple[int, int]) -> "RotatedBoxes":
         return RotatedBoxes(self.boxes_xyxy * factor, self.scores, self.class_ids, self.corners * factor)
@@ -278,8 +384,16 @@ class Classification(Result):
         class_ids: [k] indices into the model's labels.
     """
 
+    takes_roi = True
+
     scores: Array
     class_ids: Array
+
+    @classmethod
+    def merged(
+        cls, parts: Sequence["Classification"], windows: Sequence[Window], image_hw: Size, limit: int | None
+    ) -> "Classification":
+        return parts[0]
 
     def to_dict(self, labels: Sequence[str]) -> dict[str, Any]:
         return {
@@ -291,6 +405,12 @@ class Classification(Result):
 
     def draw(self, rgb: Array, labels: Sequence[str]) -> Array:
         return draw_legend(rgb, _scored_labels(self.class_ids[:10], self.scores[:10], labels))
+
+
+def stacked(parts: Sequence[D]) -> D:
+    """Concatenate the rows of detections of one type."""
+    columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0]._columns()}
+    return replace(parts[0], **columns)
 
 
 def _points_in_image(points_xy: Array, framing: Framing) -> Array:

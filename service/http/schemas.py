@@ -30,6 +30,11 @@ class ImageQuery(BaseModel):
     width: int | None = Field(None, ge=1, le=MAX_SIDE, description="Width of a raw frame.")
     height: int | None = Field(None, ge=1, le=MAX_SIDE, description="Height of a raw frame.")
     colorspace: Colorspace = Field("bt601", description="YUV matrix of an nv12 frame, in limited range.")
+    tile: int | None = Field(None, description="Also run on square tiles of this many pixels. 0: no tiles.")
+    tile_overlap: float | None = Field(
+        None, description="Least overlap of tiles, from 0 to 0.5 of their side."
+    )
+    roi: str | None = Field(None, description="Look only at this region: x1,y1,x2,y2 in pixels.")
 
     @classmethod
     def of_query(cls, query: QueryParams) -> "ImageQuery":

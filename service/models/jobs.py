@@ -1,6 +1,7 @@
 """The two kinds of job, an image and raw tensors. Neither depends on a protocol."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,8 +11,9 @@ from quantrt.tensors import Array, Tensors, check_feeds
 from quantrt.vision.decoders import Decoder
 from quantrt.vision.draw import to_jpeg
 from quantrt.vision.frames import YuvFrame
-from quantrt.vision.images import ImageError
+from quantrt.vision.images import ImageError, Size
 from quantrt.vision.results import Result
+from quantrt.vision.tiles import Tiling
 from service.models.served import ServedModel, run_joined
 from service.scheduling.scheduler import Deadline, InferenceJob
 from service.settings import ServerSettings
@@ -28,10 +30,10 @@ class ImageJob(InferenceJob[Content]):
     """Runs one image file through the stages of `Model.predict`, and encodes the result.
 
     `reply_format` is "json", "overlay" or one of the task's formats. `describe_unreadable` may add advice
-    to the message for a file that cannot be decoded.
+    to the message for a file that cannot be decoded. With `size_hw`, its tiles count against the queue.
     """
 
-    batch_key = "images"
+    batch_key: Hashable = "images"
 
     def __init__(
         self,
@@ -43,12 +45,17 @@ class ImageJob(InferenceJob[Content]):
         deadline: Deadline,
         unpacking_ms: float = 0,
         describe_unreadable: Callable[[Exception], str] = str,
+        tiling: Tiling | None = None,
+        size_hw: Size | None = None,
     ) -> None:
         super().__init__(deadline, unpacking_ms)
         self.served = served
         self._image, self._format, self._settings = image, reply_format, settings
         self._describe_unreadable = describe_unreadable
-        self._stages = ImageRequest(served.model, decoder, self.watch)
+        self._stages = ImageRequest(served.model, decoder, self.watch, tiling)
+        if size_hw:
+            with suppress(ImageError):  # `prepare` decides, since EXIF may turn the image.
+                self.waiting_tiles = max(0, len(self._stages.windows_for(size_hw)) - 1)
 
     def prepare(self) -> Tensors:
         settings, overlay = self._settings, self._format == "overlay"
@@ -60,12 +67,21 @@ class ImageJob(InferenceJob[Content]):
             )
         except ImageError as error:
             raise ImageError(self._describe_unreadable(error)) from None
-        if not overlay:
+        if self._stages.is_tiled:
+            self.batch_key, self.rows = None, len(self._stages.windows)
+        elif not overlay:
             del self._stages.rgb  # Decoded images would fill the memory while they wait for a batch.
         return feeds
 
     def infer(self, batch: Sequence[Tensors]) -> list[Tensors]:
-        return self.served.model.infer(batch)
+        if not self._stages.is_tiled:
+            return self.served.model.infer(batch)
+        self._stages.infer_tiles(self.served.scheduler.capacity.max_batch, self._before_tiles)
+        return [{}]
+
+    def _before_tiles(self, left: int) -> None:
+        self.waiting_tiles = left
+        self.deadline.check()
 
     def finish(self, outputs: Tensors) -> Content:
         content = self._encode(self._stages.finish(outputs))
@@ -73,7 +89,7 @@ class ImageJob(InferenceJob[Content]):
         if not isinstance(content, dict):
             return content
         model = self.served.model
-        common = reply_fields(self._stages.framing.image_hw, model.name, model.backend.name, timing_ms)
+        common = reply_fields(self._stages.size_hw, model.name, model.backend.name, timing_ms)
         # `common` fills the two placeholders, which keep the version next to the model's name.
         return {**content, "image": None, "model": None, "version": self.served.version, **common}
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from quantrt.demo.scenes import SHAPES
 from quantrt.errors import MachineError, QuantrtError
+from quantrt.runtime.batching import checked_batch, rows_agree
 from quantrt.runtime.model import Model, open_model
-from quantrt.tensors import FREE, Array, Tensors
+from quantrt.tensors import FREE, Tensors
 from quantrt.vision.tasks import Task, task_of
 from service.models.discovery import BundleLocation
 from service.scheduling.resources import worker_count
@@ -22,10 +23,6 @@ from service.telemetry.metrics import ModelStatistics
 
 SAMPLE_PATH = "/sample.jpg"
 _SAMPLES = 3
-# A GPU may choose other kernels for a batch. Rows that are mixed up are off by far more than this.
-_TOLERANCE = 0.05
-
-_Infer = Callable[[Sequence[Tensors]], list[Tensors]]
 
 
 @dataclass(frozen=True)
@@ -129,10 +126,7 @@ def warm_up(model: Model, max_batch: int) -> int:
     """Return the largest batch that is safe: 1 unless rows of a batch equal the same inputs run alone."""
     if model.task is None:
         return _warm_up_tensors(model, max_batch)
-    prepared = [model.prepare(image) for image in _images()]
-    samples = [feeds for feeds, _ in prepared]
-    model.finish(model.infer(samples[:1])[0], prepared[0][1])
-    return max_batch if max_batch > 1 and _rows_agree(model.infer, samples[:max_batch]) else 1
+    return checked_batch(model, max_batch)
 
 
 def takes_any_batch(model: Model) -> bool:
@@ -162,12 +156,7 @@ def _warm_up_tensors(model: Model, max_batch: int) -> int:
         return 1  # Random values may be invalid input, as for a tensor that holds a shape.
     if max_batch == 1 or not takes_any_batch(model):
         return 1
-    return max_batch if _rows_agree(lambda batch: run_joined(model, batch), samples[:max_batch]) else 1
-
-
-def _images() -> list[Array]:
-    noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
-    return [noise, noise // 8, np.sort(noise, axis=1) | 128]
+    return max_batch if rows_agree(lambda batch: run_joined(model, batch), samples[:max_batch]) else 1
 
 
 def _tensors(model: Model, rng: np.random.Generator) -> Tensors:
@@ -178,28 +167,3 @@ def _tensors(model: Model, rng: np.random.Generator) -> Tensors:
             shape[0] = 1
         feeds[tensor.name] = np.asarray(rng.uniform(0, 2, shape)).astype(tensor.dtype)
     return feeds
-
-
-def _rows_agree(infer: _Infer, samples: Sequence[Tensors]) -> bool:
-    try:
-        alone = [infer([feeds])[0] for feeds in samples]
-        together = infer(samples)
-    except (QuantrtError, ValueError, IndexError):
-        return False
-    for name in alone[0]:
-        wanted, found = [each[name] for each in alone], [each[name] for each in together]
-        if any(row.shape != wanted[0].shape or row.shape[:1] != (1,) for row in (*wanted, *found)):
-            return False
-        # Against the differences between samples, since a large constant part would hide an error.
-        spread = _distance(wanted, wanted[1:] + wanted[:1])
-        if not _distance(wanted, found) <= _TOLERANCE * spread:
-            return False
-    return True
-
-
-def _distance(first: Sequence[Array], second: Sequence[Array]) -> float:
-    pairs = zip(first, second, strict=True)
-    return sum(
-        float(np.abs(np.subtract(one, other, dtype=np.float32, casting="unsafe")).sum())
-        for one, other in pairs
-    )

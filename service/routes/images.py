@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,10 @@ from fastapi.routing import APIRoute
 
 from quantrt.errors import InputError
 from quantrt.vision.decoders import Decoder
-from quantrt.vision.frames import raw_frame
+from quantrt.vision.frames import YuvFrame, raw_frame
+from quantrt.vision.images import ImageError, Size, stored_size
 from quantrt.vision.tasks import Task
+from quantrt.vision.tiles import Tiling
 from service.context import ServerContext, check_queue, run_jobs, start_deadline
 from service.errors import Cause, RequestError
 from service.http.replies import json_reply, model_headers
@@ -66,6 +69,7 @@ def _endpoint(context: ServerContext, task: Task) -> Callable[[Request], Awaitab
         # Reject what can be rejected before the body is read.
         served = context.repository.find(*target)
         decoder_for(served, task.verb, query)
+        tiling_for(served, query)
         check_queue(context, served)
         list_error = None
         if media_type[query.format] != JSON:
@@ -107,21 +111,34 @@ async def run_images(
     if is_list and list_error:
         raise InputError(list_error)
 
+    sizes: list[Size | None] = [None] * len(images)
+    if tiling_for(context.repository.find(*target), query).tile:
+        sizes = await context.in_pool(lambda: [_size_of(image) for image in images])
+
     def describe_unreadable(index: int, error: Exception) -> str:
         which, image = f"Image {index + 1}: " if is_list else "", images[index]
         return f"{which}{error}{curl_hint(image, content_type) if isinstance(image, bytes) else ''}"
 
     def make_jobs(served: ServedModel) -> Sequence[ImageJob]:
         shared = decoder_for(served, task.verb, query), query.format, context.settings, deadline
+        each_ms, tiling = unpacking_ms / len(images), tiling_for(served, query)
         return [
-            ImageJob(served, image, *shared, unpacking_ms / len(images), partial(describe_unreadable, index))
-            for index, image in enumerate(images)
+            ImageJob(served, image, *shared, each_ms, partial(describe_unreadable, index), tiling, size_hw)
+            for index, (image, size_hw) in enumerate(zip(images, sizes, strict=True))
         ]
 
     jobs = await run_jobs(context, target, make_jobs, client_gone)
     results = [job.future.result() for job in jobs]
     slowest = max(jobs, key=lambda job: job.watch.timing_ms["total"])
     return {"results": results} if is_list else results[0], slowest
+
+
+def _size_of(image: Upload) -> Size | None:
+    if not isinstance(image, bytes):
+        return image.size_hw if isinstance(image, YuvFrame) else image.shape[:2]
+    with suppress(ImageError):  # The job reports it.
+        return stored_size(image)
+    return None
 
 
 async def _raw_frame(context: ServerContext, query: ImageQuery, body: bytes) -> Upload:
@@ -171,3 +188,11 @@ def decoder_for(served: ServedModel, verb: str | None, query: ImageQuery) -> Dec
         except InputError as error:
             raise RequestError(Cause.BAD_PARAMETER, f"{error} /v1/models lists them.") from error
     return pipeline.decoder(**options)
+
+
+def tiling_for(served: ServedModel, query: ImageQuery) -> Tiling:
+    """Return the spec's tiles and region with the query's overrides."""
+    try:
+        return served.model.pipeline.tiling(tile=query.tile, tile_overlap=query.tile_overlap, roi=query.roi)
+    except InputError as error:
+        raise RequestError(Cause.BAD_PARAMETER, str(error)) from error

@@ -16,7 +16,7 @@ from service.errors import Cause, RequestError
 from service.http.middleware import STREAM_PROTOCOL
 from service.http.replies import report_error, to_http_error
 from service.http.schemas import JSON, ImageQuery, media_types, model_paths, query_model, served_tasks
-from service.routes.images import decoder_for, image_verb, run_images
+from service.routes.images import decoder_for, image_verb, run_images, tiling_for
 
 MAX_STREAMS = 64
 _POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
@@ -84,6 +84,7 @@ class _Stream:
         if media_types(task)[query.format] != JSON:
             raise InputError(f"A stream answers in JSON, so it has no format={query.format}.")
         decoder_for(served, task.verb, query)
+        tiling_for(served, query)
         return task, query
 
     async def _read(self) -> None:

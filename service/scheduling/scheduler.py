@@ -52,6 +52,8 @@ class InferenceJob(ABC, Generic[R]):
     # Jobs with equal keys may share a batch, where each takes `rows` places. None runs alone.
     batch_key: Hashable = None
     rows = 1
+    # The tiles besides its first that have not started. Each counts against the queue, as a job would.
+    waiting_tiles = 0
 
     def __init__(self, deadline: Deadline, unpacking_ms: float = 0) -> None:
         self.deadline = deadline
@@ -106,13 +108,18 @@ class Scheduler:
         self._waiting: deque[AnyJob] = deque()
         self._ready: deque[tuple[AnyJob, Tensors]] = deque()
         self._active = self._busy_lanes = 0
+        self._tiled: dict[Future[Any], AnyJob] = {}
 
     @property
     def depth(self) -> int:
-        """The number of jobs that have not started."""
-        return len(self._waiting)
+        """The number of jobs and tiles that have not started."""
+        return len(self._waiting) + sum(job.waiting_tiles for job in self._tiled.copy().values())
 
     def submit(self, jobs: Sequence[AnyJob]) -> None:
+        for job in jobs:
+            if job.waiting_tiles:
+                self._tiled[job.future] = job
+                job.future.add_done_callback(self._forget)
         with self._changed:
             self._waiting.extend(jobs)
             self._advance()
@@ -132,6 +139,9 @@ class Scheduler:
             self._changed.wait_for(lambda: not self._active and not self._busy_lanes)
         if self._lanes:
             self._lanes.shutdown()
+
+    def _forget(self, ended: Future[Any]) -> None:
+        del self._tiled[ended]
 
     def _advance(self) -> None:
         while self._waiting and self._active < self._max_active:

@@ -9,6 +9,7 @@ from quantrt.bundle.manifest import Manifest
 from quantrt.errors import InputError
 from quantrt.options import Calibrator, Form, Precision
 from quantrt.tensors import FREE, Shape, TensorSpec, show_shape
+from quantrt.vision.tiles import Tiling
 
 # Increment when the same options start to give a different engine, so that older ones are not reused.
 RECIPE = 3
@@ -80,7 +81,10 @@ class EngineOptions(BaseModel, frozen=True):
         profile = {spec.name: _shape_range(spec, manifest, settings) for spec in manifest.inputs}
         digest = None
         if form == Form.IMAGES and manifest.spec is not None:
-            digest = hashlib.sha256(manifest.spec.model_dump_json(exclude={"labels"}).encode()).hexdigest()
+            outside_the_engine = {"labels", *Tiling.model_fields}
+            digest = hashlib.sha256(
+                manifest.spec.model_dump_json(exclude=outside_the_engine).encode()
+            ).hexdigest()
         return cls(precision=precision, profile=profile, form=form, spec_sha256=digest, settings=settings)
 
 

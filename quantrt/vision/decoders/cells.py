@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Literal
 
@@ -19,7 +19,7 @@ from quantrt.vision.decoders.base import (
     grid_cells_xy,
     softmax,
 )
-from quantrt.vision.results import Detections
+from quantrt.vision.results import Detections, stacked
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,7 @@ class Cells(BoxDecoder):
             else:
                 rows, class_ids = np.divmod(np.flatnonzero(table > self.score_threshold), table.shape[1])
             parts.append(self._detections(level, rows, table[rows, class_ids], class_ids))
-        columns = ([getattr(part, field.name) for part in parts] for field in fields(parts[0]))
-        return type(parts[0])(*map(np.concatenate, columns))
+        return stacked(parts)
 
     def _detections(self, level: Level, rows: Array, scores: Array, class_ids: Array) -> Detections:
         return Detections(self._corners(level, rows), scores, class_ids)

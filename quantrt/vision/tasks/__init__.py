@@ -12,7 +12,7 @@ from quantrt.vision.tasks.pose import PoseTask
 from quantrt.vision.tasks.rotated import RotatedBoxTask
 from quantrt.vision.tasks.segmentation import SegmentationTask
 
-__all__ = ["TASKS", "Task", "decoder_class", "describe_reply", "task_of"]
+__all__ = ["TASKS", "Task", "decoder_class", "describe_reply", "list_reply", "task_of"]
 
 # A task that refines another shares its name and route, and comes after it.
 TASKS: tuple[Task, ...] = (
@@ -36,10 +36,15 @@ def task_of(decoder: Decoder | None) -> Task:
     return Task()
 
 
+def list_reply(reply: Mapping[str, Any]) -> tuple[str, list[tuple[str, str]]]:
+    """Return `Task.list_reply` of the task that gave a JSON reply."""
+    task = next((task for task in TASKS if task.reply.model_fields.keys() <= reply.keys()), Task())
+    return task.list_reply(reply)
+
+
 def describe_reply(reply: Mapping[str, Any]) -> str:
     """Format a JSON reply, from `Prediction.to_dict` or the server, for a terminal."""
-    task = next((task for task in TASKS if task.reply.model_fields.keys() <= reply.keys()), Task())
-    heading, rows = task.list_reply(reply)
+    heading, rows = list_reply(reply)
     column = max((len(label) for label, _ in rows), default=0)
     stages = ", ".join(f"{stage} {ms:.1f}" for stage, ms in reply["timing_ms"].items())
     return "\n".join(

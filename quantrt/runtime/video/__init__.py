@@ -1,0 +1,1 @@
+"""Video files and cameras. Decoding, writing and tracking need the `video` extra."""
