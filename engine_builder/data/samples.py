@@ -11,7 +11,7 @@ import numpy as np
 
 from engine_builder.data.arrays import ArrayFile
 from engine_builder.data.images import ImageFile, VideoFile, describe_left_out, without_masks
-from quantrt.console import track, warn
+from quantrt.console import count, track, warn
 from quantrt.errors import InputError
 from quantrt.files import IMAGE_SUFFIXES, read_text, sha256_of
 from quantrt.spec.pipeline import Pipeline
@@ -109,10 +109,13 @@ def open_samples(
     paths = [paths[index] for index in _spread(len(paths), limit)]
     files: dict[str, DataFile] = {}
     skipped: dict[Path, InputError] = {}
+    duplicates: list[tuple[Path, Path]] = []
     for file in track(paths, f"Reading {path}") if len(paths) > 1 else paths:
         try:
             opened = _open(file, inputs, pipeline)
-            files.setdefault(sha256_of(file), opened)  # Duplicates would leak into the held-out set.
+            first = files.setdefault(sha256_of(file), opened)  # Copies would leak into the held-out set.
+            if first is not opened:
+                duplicates.append((file, first.path))
         except InputError as error:
             if file.suffix.lower() in _ARRAY_SUFFIXES or len(paths) == 1:
                 raise
@@ -121,6 +124,11 @@ def open_samples(
         raise InputError(f"None of the {len(paths)} files of '{path}' can be read. {skipped[paths[0]]}")
     for reason in skipped.values():
         warn(f"Skipped: {reason}")
+    if duplicates:
+        warn(
+            f"Ignored {count(len(duplicates), 'duplicate file')}, which leaves {len(files)}. "
+            f"For example, '{duplicates[0][0]}' is identical to '{duplicates[0][1]}'."
+        )
     items = [(file, index) for file in files.values() for index in range(len(file))]
     digests = {file.path: digest for digest, file in files.items()}
     return Samples(items, pipeline, digests, [str(file) for file in skipped]).spread(limit)

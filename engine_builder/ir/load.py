@@ -1,5 +1,6 @@
 """Load and validate an ONNX file as a graphsurgeon graph, and convert a graph to a newer opset."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from quantrt.errors import InputError
 
 gs.logger.G_LOGGER.severity = gs.logger.G_LOGGER.ERROR  # Its warnings would land in --json output.
 
+MAX_MODEL_BYTES = 2**31
 _EXPORT_FIRST = "Export it to ONNX first."
 _OTHER_FORMATS = (
     (0, b"version https://git-lfs", "a Git LFS pointer", "Fetch the model with 'git lfs pull'."),
@@ -49,6 +51,7 @@ def read_model(path: Path) -> onnx.ModelProto:
         for offset, magic, kind, fix in _OTHER_FORMATS:
             if head.startswith(magic, offset):
                 raise InputError(f"'{path}' is not an ONNX model but {kind}. {fix}")
+        _check_size(path, path.stat().st_size)
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
         raise InputError(f"Cannot read the model '{path}': {error.strerror}. Pass an ONNX file.") from error
@@ -63,8 +66,27 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise InputError(
             f"'{path}' is damaged: a name in it is not text. Copy or export the ONNX file again."
         )
+    _check_size(path, sum(map(_declared_bytes, model.graph.initializer)))
     _load_external_data(model, path)
     return model
+
+
+def _declared_bytes(tensor: onnx.TensorProto) -> int:
+    """Return the size of a tensor without reading it. One of an unknown type is reported later."""
+    known = tensor.data_type in onnx.helper.get_all_tensor_dtypes()
+    return (
+        math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        if known
+        else 0
+    )
+
+
+def _check_size(path: Path, size_bytes: int) -> None:
+    if size_bytes >= MAX_MODEL_BYTES:
+        raise InputError(
+            f"The weights of '{path}' take {size_bytes / 2**30:.1f} GiB, and the limit is 2 GiB, "
+            "the most that one ONNX file holds. Use a smaller model, or split it."
+        )
 
 
 def _names(model: onnx.ModelProto) -> Iterator[object]:

@@ -18,7 +18,7 @@ from engine_builder.normalize.dialects.codes import output_coding
 from engine_builder.normalize.steps import normalize
 from engine_builder.pipeline.imported_cache import import_ranges, open_cache
 from engine_builder.pipeline.options import BuildOptions
-from engine_builder.pipeline.verify import check_runs, diagnose_invalid_source
+from engine_builder.pipeline.verify import check_runs, check_weights, diagnose_invalid_source
 from engine_builder.quantize.coverage import multiply_adds
 from engine_builder.specs.find import open_with_spec, suggest_presets_on_error
 from engine_builder.specs.fit import fit_labels, fit_spec
@@ -60,6 +60,7 @@ class PreparedModel:
 def prepare(options: BuildOptions) -> PreparedModel:
     """Load the model, spec and data, hold out samples for the gate, and normalize the model."""
     graph, draft = open_with_spec(options.model, options.config, options.preset, options.calib)
+    check_weights(graph)
     limits = gate_limits(draft.spec.task if draft else None, options.thresholds, options.min_sqnr_db)
     path = options.model.resolve()
     source = Source(

@@ -4,17 +4,46 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from engine_builder.checks.portable import portable_form_problems
 from engine_builder.ir.edit import STANDARD_DOMAINS, all_nodes
 from engine_builder.ir.export import tensor_spec
-from engine_builder.ir.load import load_graph
+from engine_builder.ir.load import MAX_MODEL_BYTES, load_graph
+from engine_builder.ir.operators import WEIGHTED
 from engine_builder.ir.run import RunError, Runner
 from engine_builder.normalize.passes.opset import HIGHEST_OPSET, nodes_needing_a_newer_opset
 from quantrt.console import warn
 from quantrt.errors import InputError
 from quantrt.tensors import FREE, Tensors
+
+# Elsewhere NaN can be a fill value, and infinity a mask or a bound.
+_NEED_FINITE = (*WEIGHTED, "BatchNormalization", "InstanceNormalization", "LayerNormalization", "PRelu")
+_NEED_NUMBERS = (*_NEED_FINITE, "Add", "Sub", "Mul", "Div", "Cast", "Transpose", "Reshape")
+
+
+def check_weights(graph: gs.Graph) -> None:
+    """Refuse weights that are NaN or infinite, or too many for one file once they are floats."""
+    sizes = {}
+    for node in all_nodes(graph):
+        for slot, tensor in enumerate(node.inputs):
+            if not isinstance(tensor, gs.Constant):
+                continue
+            values, sizes[tensor.name] = tensor.values, tensor.values.size
+            is_weight = node.op in _NEED_FINITE or (node.op, slot) == ("QuantizeLinear", 0)
+            if values.dtype.kind != "f" or not (is_weight or node.op in _NEED_NUMBERS):
+                continue
+            if faults := np.count_nonzero(~np.isfinite(values) if is_weight else np.isnan(values)):
+                raise InputError(
+                    f"The weights '{tensor.name}' of {node.op} '{node.name}' are NaN or infinite, "
+                    f"at {faults} of {values.size} values. Training diverged: export an earlier checkpoint."
+                )
+    if (size_bytes := 4 * sum(sizes.values())) >= MAX_MODEL_BYTES:
+        raise InputError(
+            f"As floats, the model's weights take {size_bytes / 2**30:.1f} GiB, and the limit is 2 GiB, "
+            "the most that one ONNX file holds. Use a smaller model, or split it."
+        )
 
 
 @contextmanager

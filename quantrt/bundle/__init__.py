@@ -5,15 +5,15 @@ import json
 import os
 import shutil
 import sys
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from quantrt.bundle.manifest import FORMAT_VERSION, Manifest
+from quantrt.bundle.staging import staging_folder
 from quantrt.errors import InputError, MachineError, describe_invalid
 from quantrt.files import read_text, sha256_of
 
@@ -170,19 +170,19 @@ def staged_folder(path: Path, refuse_to_replace: Callable[[Path], None]) -> Iter
     """Yield an empty folder that replaces `path` if the block succeeds, and is deleted otherwise."""
     refuse_to_replace(path)
     target = path.resolve()
-    staging = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        staging.mkdir(parents=True)
-    except OSError as error:
-        raise InputError(f"Cannot write '{path}': {error.strerror}. Choose another --out.") from error
-    try:
-        yield staging
-        refuse_to_replace(path)
-        _swap_in(staging, target)
-    except OSError as error:
-        raise MachineError(f"Cannot write '{path}': {error.strerror}. Nothing there was changed.") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    with ExitStack() as cleanup:
+        try:
+            staging = cleanup.enter_context(staging_folder(target))
+        except OSError as error:
+            raise InputError(f"Cannot write '{path}': {error.strerror}. Choose another --out.") from error
+        try:
+            yield staging
+            refuse_to_replace(path)
+            _swap_in(staging, target)
+        except OSError as error:
+            raise MachineError(
+                f"Cannot write '{path}': {error.strerror}. Nothing there was changed."
+            ) from error
 
 
 def _swap_in(staging: Path, target: Path) -> None:

@@ -15,6 +15,7 @@ from quantrt.files import read_text
 _SETS = Path(__file__).parent / "label_sets"
 _MAX_CLASS_ID = 99_999
 _NUMBERED = re.compile(r"""\{?["']?([0-9]{1,9})["']?(?:\s*[:,;=]\s*|[.)]?\s+)(\S.*)""")
+_QUOTED = re.compile(r"""(["'])[^"']*\1""")
 _HEADERS = {"name", "names", "label", "labels", "class", "classes", "class_name", "category", "display_name"}
 _ID_HEADERS = {"id", "index", "class_id", "label_id", "category_id"}
 _PLAIN = "Write one class name on each line."
@@ -77,25 +78,56 @@ def _parse(text: str, suffix: str) -> list[str]:
                 value,
             )
         )
-    lines = [
-        line for line in text.split("\n") if re.search(r"[^\s,;]", line) and not re.match(r"\s*#(\s|$)", line)
-    ]
     if suffix in (".yaml", ".yml"):
-        if not (names := yaml_names("\n".join(lines))):
+        if not (names := yaml_names(text)):
             raise ValueError("it has no list under 'names:'")
         return names
     if suffix == ".pbtxt":
         raise ValueError("the ids of a TensorFlow label map may count from 0 or 1 in the model's outputs")
-    lines = [line.strip() for line in lines]
-    if suffix in (".csv", ".tsv") and lines:
+    is_table = suffix in (".csv", ".tsv")
+    lines = _content_lines(text, is_table)
+    if is_table and lines:
         return _table(lines)
-    numbered = [found for line in lines if (found := _NUMBERED.fullmatch(line))]
+    numbered = [
+        found for line in lines if (found := _NUMBERED.fullmatch(line)) and not _QUOTED.fullmatch(line)
+    ]
     # "20 km/h" and "30 km/h" are names, so ids must start where ids do.
     if len(numbered) == len(lines) > 1 and int(numbered[0][1]) <= 1:
+        _check_numbers_are_ids(numbered)
         return _order_by_id([(int(found[1]), _unquoted(found[2].rstrip(",}"))) for found in numbered])
-    if len(lines) == 1 and re.search("[;,\t]", lines[0]):  # DeepStream's classifiers, or one pasted row.
+    if (
+        len(lines) == 1 and len(lines[0]) > 1 and re.search("[;,\t]", lines[0])
+    ):  # DeepStream's classifiers, or one pasted row.
         lines = [name for name in re.split(";" if ";" in lines[0] else "[,\t]", lines[0]) if name.strip()]
     return labels_from([_unquoted(re.sub(r"^n[0-9]{8}\s+", "", line)) for line in lines])
+
+
+def _content_lines(text: str, is_table: bool) -> list[str]:
+    """Drop comments and a spreadsheet's empty rows. A lone sign is a class, as in character recognition."""
+    lines = [line.strip() for line in text.split("\n")]
+    if "#" in lines and any(re.match(r"#\s", line) for line in lines):
+        raise ValueError(
+            f"line {lines.index('#') + 1} is '#', which may be a class or an empty comment. "
+            'Remove the comments, or write the class as "#" in quotes'
+        )
+    return [
+        line
+        for line in lines
+        if (re.search(r"[^\s,;]", line) or (len(line) == 1 and not is_table)) and not re.match(r"#\s", line)
+    ]
+
+
+def _check_numbers_are_ids(numbered: list[re.Match[str]]) -> None:
+    """Refuse lines like '90 degrees', where only a space follows a number that makes a poor id."""
+    if any(found.string[found.end(1) : found.start(2)].strip(" ") for found in numbered):
+        return
+    names, largest = {found[2] for found in numbered}, max(int(found[1]) for found in numbered)
+    if 3 * len(names) <= 2 * len(numbered) or largest >= 2 * len(numbered):
+        number, name = numbered[-1].groups()
+        raise ValueError(
+            f"in '{number} {name[:40]}', the number may be a class id or a part of the name. Put each name "
+            f"in quotes to keep it whole, or mark ids with a colon, as in '{number}: {name[:40]}'"
+        )
 
 
 def _unquoted(name: str) -> str:

@@ -1,5 +1,6 @@
 """The models on disk and those that are loaded. Loading never interrupts serving."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -47,7 +48,7 @@ class ModelRepository:
     def load(self, name: str) -> None:
         """Load or reload a model's newest versions. What was serving stays if they fail."""
         # A client's text is only ever looked up among what was found. It never becomes a path.
-        locations = scan(self._settings.paths).get(name)
+        locations = self._scan().get(name)
         if not locations:
             raise RequestError(Cause.NOT_FOUND, f"There is no bundle for '{name}' under the server's paths.")
         if errors := self._load(locations):
@@ -63,13 +64,25 @@ class ModelRepository:
 
     def refresh(self) -> None:
         """Reload every model, load new ones and unload those that have gone."""
-        found = scan(self._settings.paths)
+        found = self._scan()
         for name in [name for name in self._models if name not in found]:
             self.unload(name)
             del self._reasons[name]
         for name, locations in found.items():
             if self._reasons.get(name) != UNLOADED and not self._load(locations):
                 log("loaded", model=name, versions=[each.version for each in self.versions(name)])
+
+    def _scan(self) -> dict[str, list[BundleLocation]]:
+        """Find the bundles. A served folder that is still there counts, so that it fails and stays served."""
+        found = scan(self._settings.paths)
+        for old in (each.location for each in self):
+            known = found.get(old.name, [])
+            replaced = any(
+                each.version == old.version or not (each.version and old.version) for each in known
+            )
+            if not replaced and os.path.isdir(old.path):  # noqa: PTH112
+                found[old.name] = sorted([*known, old], key=version_order)
+        return found
 
     def _load(self, locations: Sequence[BundleLocation]) -> list[QuantrtError]:
         name, opened, errors = locations[0].name, [], []

@@ -156,3 +156,12 @@ def test_the_key_follows_content_and_pre_processing_but_not_names(tmp_path):
     assert open_samples(tmp_path, [INPUT], other).key != first
     save_image(tmp_path / "b.png", 11)
     assert open_samples(tmp_path, [INPUT], PIPELINE).key != first
+
+
+def test_duplicate_files_are_named(tmp_path, capsys):
+    for index in range(5):
+        np.save(tmp_path / f"{index}.npy", np.ones((1, 4), np.float32))
+    samples = open_samples(tmp_path, [TensorSpec(name="x", dtype="float32", shape=(1, 4))], None)
+    said = capsys.readouterr().err
+    assert len(samples) == 1 and "Ignored 4 duplicate files" in said
+    assert f"'{tmp_path / '1.npy'}' is identical to '{tmp_path / '0.npy'}'" in said

@@ -185,3 +185,23 @@ def test_a_source_inside_the_bundle_and_impossible_paths_are_refused(tmp_path):
         build(tmp_path / "b", inner)
     with pytest.raises(InputError, match="too long"):
         build(tmp_path / ("x" * 300))
+
+
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_weights_that_are_not_finite_are_named(fault, tmp_path):
+    model = model_of(
+        "g (float[1,2] x) => (float[1,2] y) { y = MatMul(x, w) }", w=np.float32([[1, 2], [3, fault]])
+    )
+    onnx.save(model, tmp_path / "m.onnx")
+    with pytest.raises(InputError, match=r"'w' of MatMul .* NaN or infinite, at 1 of 4"):
+        build_bundle(BuildOptions(model=tmp_path / "m.onnx", out=tmp_path / "b", precision=Precision.FP16))
+
+
+def test_a_model_over_2_gib_is_refused_before_its_weights_are_read(tmp_path):
+    model = model_of("g (float[1,30000] x) => (float[1,30000] y) { y = MatMul(x, w) }")
+    weights = model.graph.initializer.add(name="w", dims=[30000, 30000], data_type=onnx.TensorProto.FLOAT)
+    weights.data_location = onnx.TensorProto.EXTERNAL
+    weights.external_data.add(key="location", value="never-written.bin")
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(InputError, match=r"take 3\.4 GiB, and the limit is 2 GiB"):
+        build(tmp_path / "out", tmp_path / "m.onnx")

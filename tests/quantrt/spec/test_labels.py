@@ -46,10 +46,23 @@ def test_each_form_gives_the_same_names(read, name, text):
 
 
 @pytest.mark.parametrize(
-    "names", [["20 km/h", "30 km/h"], ["0", "1", "2"], ["tench, Tinca", "goldfish"], ["#1", "#2"]]
+    "names",
+    [
+        ["20 km/h", "30 km/h"],
+        ["0", "1", "2"],
+        ["tench, Tinca", "goldfish"],
+        ["#1", "#2"],
+        ["A", "#", ",", ";", "B"],
+    ],
 )
 def test_names_that_look_like_something_else_stay(read, names):
     assert read("a.txt", "\n".join(names)) == names
+
+
+def test_quotes_or_colons_settle_an_ambiguous_file(read):
+    assert read("a.txt", '"0 degrees"\n"90 degrees"') == ["0 degrees", "90 degrees"]
+    assert read("a.txt", "0: left\n1: left\n2: right") == ["left", "left", "right"]
+    assert read("a.txt", '# signs\nA\n"#"') == ["A", "#"]
 
 
 def test_ids_are_kept_and_gaps_are_named_by_their_numbers(read):
@@ -60,6 +73,9 @@ def test_ids_are_kept_and_gaps_are_named_by_their_numbers(read):
     ("name", "text", "cause"),
     [
         ("a.txt", "0 cat\n0 dog", "id 0 comes twice"),
+        ("a.txt", "0 fingers\n1 finger\n2 fingers", "'2 fingers', the number may be a class id or a part"),
+        ("a.txt", "0 north\n90 east\n180 south", "may be a class id or a part"),
+        ("a.txt", "# signs\nA\n#\nB", "line 3 is '#'"),
         ("a.json", '{"999999999": "cat"}', "not from 0 to"),
         ("a.csv", "cat,red,1\ndog,blue,2", "columns"),
         ("a.csv", "id,name\n0,\n1,", "lacks its id or its name"),

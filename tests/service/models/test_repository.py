@@ -112,6 +112,18 @@ def test_a_refresh_follows_the_disk_but_leaves_unloaded_what_was_unloaded(serve,
     assert [ask(client, name) for name in ("gone", "kept", "off", "new")] == [404, [1, 2], 404, [2, 4]]
 
 
+@pytest.mark.parametrize("versions", [["1"], ["1", "2"]])
+def test_a_version_that_loses_its_manifest_keeps_serving_and_is_listed(versions, serve, tmp_path):
+    for version in versions:
+        times(tmp_path / "m" / version, int(version))
+    client, repository = serve(tmp_path)
+    before = ask(client, "m")
+    (tmp_path / "m" / versions[-1] / "manifest.json").unlink()
+    repository.refresh()
+    assert ask(client, "m") == before
+    assert "it has no manifest.json" in client.get("/v1/models").text
+
+
 def test_a_device_that_failed_for_good_fails_the_probes(serve, tmp_path, monkeypatch):
     client, repository = serve({"m": times(tmp_path / "m", 2)})
     monkeypatch.setattr(type(repository.find("m").model.backend), "healthy", False)
