@@ -5,12 +5,14 @@ from dataclasses import replace
 import onnx_graphsurgeon as gs
 
 from engine_builder.ir.export import tensor_spec
+from engine_builder.ir.float_model import FloatModel
+from engine_builder.normalize.dialects.codes import output_coding
 from quantrt.console import warn
 from quantrt.errors import InputError
 from quantrt.spec.file import SpecDraft
 from quantrt.spec.inputs import split_inputs
 from quantrt.spec.pipeline import Pipeline
-from quantrt.tensors import Tensors
+from quantrt.tensors import Tensors, TensorSpec
 
 
 def fit_spec(draft: SpecDraft, graph: gs.Graph) -> Pipeline:
@@ -22,6 +24,15 @@ def fit_spec(draft: SpecDraft, graph: gs.Graph) -> Pipeline:
         decoder = decoder.with_output_names([tensor.name for tensor in graph.outputs])
     spec = draft.spec.model_copy(update={"preprocess": preprocess, "inputs": sizes, "decoder": decoder})
     return Pipeline(spec, image, [tensor_spec(tensor) for tensor in graph.outputs])
+
+
+def output_specs(model: FloatModel) -> list[TensorSpec]:
+    """Describe the model's outputs, with the scale and zero point of integer ones."""
+    specs = []
+    for output in model.graph.outputs:
+        scale, zero_point = output_coding(output) or (None, 0)
+        specs.append(tensor_spec(output).model_copy(update={"scale": scale, "zero_point": zero_point}))
+    return specs
 
 
 def fit_labels(draft: SpecDraft, pipeline: Pipeline, outputs: Tensors) -> Pipeline:

@@ -93,6 +93,10 @@ class BoxDecoder(Decoder):
             found = found[self._suppress(found, threshold)]
         return found[: self.max_detections]
 
+    def class_values(self, outputs: Sequence[Array]) -> Array:
+        """Return the candidates' class ids before rounding, if the model gives ids and not class scores."""
+        return np.zeros(0)
+
     def _nms_threshold(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> float:
         return self.iou_threshold
 

@@ -136,6 +136,13 @@ class Rows(_Decoded):
         boxes = self._corners(table[kept, at["box"] : at["box"] + 4], input_hw)
         return Detections(boxes, scores[kept], _to_class_ids(classes[kept])), kept
 
+    def class_values(self, outputs: Sequence[Array]) -> Array:
+        table = max((out for out in outputs if out.ndim in (2, 3)), key=np.ndim)
+        # Mask coefficients, keypoints or an angle may follow the row's own columns.
+        table = table[0, :, : self._row_width] if table.ndim == 3 else table
+        at = _places(self.columns or _column_order(table))
+        return np.asarray(table[table[:, at["score"]] > self.score_threshold, at["class"]])
+
     def _nms_threshold(self, outputs: Sequence[Array], input_hw: tuple[int, int]) -> float:
         if self.iou_threshold is not None:
             return self.iou_threshold
@@ -215,6 +222,10 @@ class Final(_Decoded):
         classes = classes - np.float64(self.first_class)
         kept = (np.arange(len(scores)) < count) & (scores > self.score_threshold) & (classes >= 0)
         return Detections(self._corners(boxes[kept], input_hw), scores[kept], _to_class_ids(classes[kept]))
+
+    def class_values(self, outputs: Sequence[Array]) -> Array:
+        _, scores, classes, count = self._parts(outputs)
+        return np.asarray(classes[(np.arange(len(scores)) < count) & (scores > self.score_threshold)])
 
     def _parts(self, outputs: Sequence[Array]) -> tuple[Array, Array, Array, float]:
         if len(self.outputs) != len(outputs):

@@ -12,6 +12,7 @@ from quantrt.tensors import Array
 from quantrt.vision.decoders import Decoder
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Result
+from quantrt.vision.tasks.findings import Findings
 
 # Takes rows of image weights, and returns each score's value for each row. Weights allow bootstrapping.
 Metric = Callable[[Array], dict[str, Array]]
@@ -85,6 +86,11 @@ class Task:
     # Whether the first output has one score for each label, so that Triton can name the classes.
     outputs_class_scores = False
 
+    # Whether results have a position, which moves with the image.
+    follows_moves = False
+    # Whether the outputs' shapes narrow a model down to a family, whose preset then settles close calls.
+    outputs_show_family = False
+
     # The gate's default thresholds, which are minimums unless they are named in `upper_limits`.
     limits: Mapping[str, float] = MappingProxyType({})
     upper_limits: Sequence[str] = ()
@@ -106,6 +112,10 @@ class Task:
             return None
         worst = float(scores.flat[np.abs(scores - 0.5).argmax()])
         return None if -_SCORE_SLACK <= worst <= 1 + _SCORE_SLACK else worst
+
+    def findings(self, decoder: Decoder, outputs: Sequence[Array], framing: Framing) -> Findings:
+        """Return what the check of a spec, and the search for one, need of an image's outputs."""
+        return Findings(decoder.decode(outputs, framing))
 
     def agreement(self, decoder: Decoder) -> Agreement | None:
         """Return a new accumulator of the gate's measures."""

@@ -14,6 +14,7 @@ from quantrt.vision.decoders.classify import Classify
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Classification
 from quantrt.vision.tasks.base import BLIND_MARGIN, WORST_CLASS, Agreement, Metric, Task
+from quantrt.vision.tasks.findings import ClassFindings, Findings
 
 # A label of a multi-label classifier is on above this score.
 _ON = 0.5
@@ -55,6 +56,9 @@ class ClassificationTask(Task):
 
     def list_reply(self, reply: Mapping[str, Any]) -> tuple[str, list[tuple[str, str]]]:
         return "the best classes", [(each["label"], f"{each['score']:.2f}") for each in reply["classes"]]
+
+    def findings(self, decoder: Decoder, outputs: Sequence[Array], framing: Framing) -> Findings:
+        return ClassFindings(decoder, outputs, self.decode_for_gate(decoder, outputs, framing))
 
     def agreement(self, decoder: Decoder) -> Agreement:
         return ClassAgreement()

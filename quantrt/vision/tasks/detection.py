@@ -24,6 +24,7 @@ from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Detections, Instances, paired_iou
 from quantrt.vision.tasks.average_precision import MAX_BOXES, AveragePrecision, Objects, to_rle
 from quantrt.vision.tasks.base import WORST_CLASS, Agreement, Metric, Task
+from quantrt.vision.tasks.findings import BoxFindings, Findings
 from quantrt.vision.tasks.segmentation import CocoRle
 
 _SAME_OBJECT_IOU = 0.5
@@ -71,6 +72,8 @@ class DetectionTask(Task):
     options = DetectOptions
     reply = DetectFields
 
+    follows_moves = outputs_show_family = True
+
     # Set between what correct and broken conversions measure: see docs/accuracy.md.
     limits = MappingProxyType(
         {
@@ -96,6 +99,11 @@ class DetectionTask(Task):
             for each in reply["detections"]
         ]
         return count(len(rows), "detection"), rows
+
+    def findings(self, decoder: Decoder, outputs: Sequence[Array], framing: Framing) -> Findings:
+        if isinstance(decoder, BoxDecoder):
+            return BoxFindings(decoder, outputs, framing)
+        return super().findings(decoder, outputs, framing)
 
     def agreement(self, decoder: Decoder) -> Agreement:
         return BoxAgreement(score_threshold_of(decoder))

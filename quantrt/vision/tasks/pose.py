@@ -1,14 +1,18 @@
 """Detection with keypoints: poses and face landmarks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from quantrt.tensors import Array
 from quantrt.vision.decoders import Decoder
 from quantrt.vision.decoders.keypoints import CellsPose, RowsPose, WithKeypoints, YoloV8Pose
+from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Detections, Poses
 from quantrt.vision.tasks.base import Agreement
 from quantrt.vision.tasks.detection import BoxAgreement, DetectionTask, score_threshold_of
+from quantrt.vision.tasks.findings import Findings, PoseFindings
 
 _SAME_OBJECT_IOU = 0.5
 # The gate gives every keypoint one tolerance, between COCO's for an eye (0.025) and for a hip (0.107).
@@ -21,6 +25,10 @@ class PoseTask(DetectionTask):
     result_type = Poses
     decoders = (YoloV8Pose, RowsPose, CellsPose)
     decoder_base = WithKeypoints
+
+    def findings(self, decoder: Decoder, outputs: Sequence[Array], framing: Framing) -> Findings:
+        assert isinstance(decoder, WithKeypoints)
+        return PoseFindings(decoder, outputs, framing)
 
     def agreement(self, decoder: Decoder) -> Agreement:
         return PoseAgreement(score_threshold_of(decoder))

@@ -17,6 +17,7 @@ from quantrt.vision.masks import outline
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Segmentation, label_of
 from quantrt.vision.tasks.base import BLIND_MARGIN, WORST_CLASS, Agreement, Metric, ReplyFormat, Task
+from quantrt.vision.tasks.findings import Findings, MaskFindings
 
 # A class under this share of the pixels flips wholly with a little noise, in the source too.
 _MIN_CLASS_SHARE = 0.005
@@ -70,6 +71,8 @@ class SegmentationTask(Task):
         }
     )
 
+    follows_moves = True
+
     # Set between what correct and broken conversions measure: see docs/accuracy.md.
     limits = MappingProxyType(
         {"pixel_agreement": 0.9, "class_iou": 0.75, "foreground_iou": 0.72, WORST_CLASS: 0.25}
@@ -87,6 +90,9 @@ class SegmentationTask(Task):
             for each in sorted(reply["segments"], key=lambda each: -each["area"])
         ]
         return count(len(rows), "segment"), rows
+
+    def findings(self, decoder: Decoder, outputs: Sequence[Array], framing: Framing) -> Findings:
+        return MaskFindings(cast(Segmentation, decoder.decode(outputs, framing)).label_map)
 
     def agreement(self, decoder: Decoder) -> Agreement:
         return MaskAgreement()

@@ -1,0 +1,158 @@
+"""Check that a spec can be right, by what it finds in images. The gate cannot: both of its sides use it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import onnx_graphsurgeon as gs
+
+from engine_builder.data.samples import Samples
+from engine_builder.ir.run import Runner
+from engine_builder.specs.candidates import (
+    Candidate,
+    describe_input,
+    takes_bytes,
+    with_other_colours,
+    with_scalings,
+)
+from engine_builder.specs.search import Ranking, SpecSearch
+from engine_builder.specs.trials import (
+    ROUNDS,
+    Evidence,
+    Run,
+    Trial,
+    TrialRunner,
+    synthetic_images,
+    trial_images,
+)
+from quantrt.bundle.manifest import Accuracy
+from quantrt.console import count, warn, working
+from quantrt.errors import InputError
+from quantrt.spec.file import SpecDraft
+from quantrt.spec.pipeline import Pipeline
+from quantrt.tensors import Array
+
+CHECK_OFF = "The spec was not checked, because --spec-check is off."
+OVERRIDE = "To use it all the same, pass --spec-check off; the verdict is then unverified."
+
+# Right specs of real models measure 0.3 to 0.8.
+_MIN_CONSISTENCY = 0.1
+# The leads over the given spec that warn, and that withhold a pass.
+_CLEAR_LEAD, _WIDE_LEAD = 0.15, 0.35
+
+
+@dataclass(frozen=True)
+class SpecCheck:
+    """What speaks against a spec. A `fault` or a `doubt` rules out a pass."""
+
+    fault: str | None = None  # Why it cannot be right.
+    doubt: str | None = None  # Why it is probably wrong.
+    warning: str | None = None
+    evidence: Evidence | None = None
+
+
+def check_spec(pipeline: Pipeline, run: Run, images: Sequence[Array] = ()) -> SpecCheck:
+    """Check a spec on RGB images, such as `trial_images` gives. `run` maps the model's inputs to outputs.
+
+    With no images, it looks only for values that no input can excuse.
+    """
+    if pipeline.spec.decoder is None:
+        return SpecCheck()
+    runner, own = TrialRunner(run, images or synthetic_images()), Trial(pipeline)
+    runner.advance([own], ROUNDS[1])
+    if (fault := own.fault()) or len(images) < ROUNDS[0]:
+        return SpecCheck(fault)
+    if _ignores_moves(own):
+        runner.advance([own], ROUNDS[2])
+    rival = _better_input(own, runner)
+    evidence, problems = own.weigh(), []
+    if unmoved := _ignores_moves(own):
+        problems.append(
+            f"only {evidence.consistency:.0%} of its results follow a flip or a shift of the image"
+        )
+    if rival is not None:
+        theirs = rival.weigh()
+        problems.append(
+            f"the input ({describe_input(rival.pipeline)}) gives surer and steadier results than its "
+            f"({describe_input(pipeline)}): strength {theirs.strength:.2f} against {evidence.strength:.2f}"
+        )
+        # Finding little is no sign of a wrong spec: most images of an inspection line show no defect.
+        often = 4 * evidence.images_with_findings >= len(evidence.total)
+        unmoved |= often and theirs.lead_over(evidence) >= _WIDE_LEAD
+    if not problems:
+        return SpecCheck(evidence=evidence)
+    text = f"The spec may be wrong: on {count(len(evidence.total), 'image')}, {', and '.join(problems)}."
+    return SpecCheck(doubt=text if unmoved else None, warning=text, evidence=evidence)
+
+
+def _ignores_moves(trial: Trial) -> bool:
+    evidence = trial.weigh()
+    enough = evidence.images_with_findings >= ROUNDS[0]
+    return trial.task.follows_moves and enough and evidence.consistency < _MIN_CONSISTENCY
+
+
+def _better_input(own: Trial, runner: TrialRunner) -> Trial | None:
+    """Return the trial of another scaling or colour order that clearly beats `own`, if there is one."""
+    draft = SpecDraft(own.pipeline.spec, [], None)
+    given = Candidate("", draft, draft)
+    others = [*with_other_colours(given), *(() if takes_bytes(own.pipeline) else with_scalings(given))]
+    rivals = [Trial(replace(own.pipeline, spec=each.draft.spec)) for each in others]
+    for size in ROUNDS:
+        runner.advance([own, *rivals], size)
+        evidence = own.weigh()
+        weighed = [(each.weigh(), each) for each in rivals if not each.fault()]
+        # Early rounds only need a rival to be ahead, since they have few images.
+        ahead = [
+            pair
+            for pair in weighed
+            if pair[0].lead_over(evidence.first(size)) > _CLEAR_LEAD * size / ROUNDS[-1]
+        ]
+        ahead = sorted(ahead, key=lambda pair: -pair[0].strength)[:2]
+        for theirs, rival in ahead if size >= min(ROUNDS[2], len(runner.images)) else ():
+            steadier = theirs.consistency > evidence.consistency + (0 if own.task.follows_moves else 0.1)
+            if steadier and theirs.convincing and theirs.beats(evidence, _CLEAR_LEAD):
+                return rival
+        if not (rivals := [rival for _, rival in ahead]):
+            break
+    return None
+
+
+def require_sound_spec(pipeline: Pipeline, graph: gs.Graph, samples: Samples | None) -> str | None:
+    """Refuse a spec that cannot be right, with the likely fix. Return the reason to doubt it, if any."""
+    if pipeline.spec.decoder is None:
+        return None
+    with working("Checking the spec"):
+        images = trial_images(samples)
+        run = Runner(graph, fast=bool(images))
+        check = check_spec(pipeline, run, images)
+        fault, fix = check.fault, ""
+        wanted = (fault or check.doubt) and len(images) >= ROUNDS[0]
+        ranking = SpecSearch(graph, pipeline.outputs, run).rank(images) if wanted else None
+        if ranking and ranking.best:
+            fix = _propose(ranking)
+            evidence, better = check.evidence, ranking.best.evidence
+            # Results that ignore the image may be the model's own doing, unless another spec's do not.
+            if evidence and evidence.consistency < _MIN_CONSISTENCY and better.beats(evidence, _WIDE_LEAD):
+                fault = "its results do not follow a flip or a shift of the image"
+        elif fault:
+            sound = SpecSearch(graph, pipeline.outputs, run).without_faults(images or synthetic_images())
+            names = [each.candidate.describe() for each in sound]
+            fix = f"These presets fit, and show no such fault: {', '.join(names)}." if names else ""
+    if fault:
+        lines = [f"The spec cannot be right for this model: {fault}.", fix or "See docs/specs.md.", OVERRIDE]
+        raise InputError("\n".join(lines))
+    if check.warning:
+        warn(f"{check.warning} {fix}".strip())
+    return check.doubt
+
+
+def _propose(ranking: Ranking) -> str:
+    assert ranking.best is not None
+    if not (candidate := ranking.best.candidate).changes:
+        return f"The likely fix is --preset {candidate.preset}, which works on these images."
+    return f"This spec works on these images. Save it, and pass it with --config:\n\n{ranking.spec_file()}"
+
+
+def withhold_pass(accuracy: Accuracy, doubt: str | None) -> None:
+    """Turn a pass into unverified if there is a reason to doubt the spec."""
+    if doubt and accuracy.verdict == "pass":
+        accuracy.verdict, accuracy.reason = "unverified", f"{doubt} {accuracy.reason}"
