@@ -3,11 +3,13 @@
 The build is isolated because TensorRT can segfault, and a Jetson can run out of memory.
 """
 
+import errno
 import os
 import re
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from engine_builder.engine import job as files
@@ -68,8 +70,7 @@ def build_engine(
         parent_pid=os.getpid(),
     )
     timings = _timing_cache(bundle, builder, folder)
-    with tempfile.TemporaryDirectory(prefix="quantrt-engine-") as name:
-        scratch = Path(name)
+    with _scratch_folder() as scratch:
         with suppress(OSError):
             shutil.copyfile(timings, scratch / files.TIMINGS)
         outcome = _run_child(job, scratch, key, timeout_s)
@@ -86,6 +87,20 @@ def build_engine(
         with suppress(OSError, InputError):  # Without it the next build is only slower.
             write_whole(timings, (scratch / files.TIMINGS).read_bytes())
     return record
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="quantrt-engine-") as name:
+            yield Path(name)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise MachineError(
+            f"There is no space left in the temporary folder '{tempfile.gettempdir()}'. "
+            "Free some, or set TMPDIR to a folder on another disk."
+        ) from error
 
 
 def _can_run(builder: Builder) -> bool:
@@ -119,6 +134,8 @@ def _run_child(job: BuilderRequest, scratch: Path, key: str, timeout_s: float) -
         done = run_module(
             f"{__package__}.builder.child", [str(scratch)], timeout_s=timeout_s, env=env, tick=relay
         )
+    if done.status == errno.ENOSPC:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     if (scratch / files.REFUSAL).is_file():
         failure = BuilderFailure.model_validate_json((scratch / files.REFUSAL).read_bytes())
         if failure.exit_status == InputError.exit_status:

@@ -11,12 +11,12 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
 from quantrt.errors import InputError
 from quantrt.files import read_bytes
 from quantrt.tensors import Array, show_shape
-from quantrt.vision.jpeg import decode_jpeg, plain_size
+from quantrt.vision.jpeg import decode_jpeg, is_cut_off, plain_size, with_end_marker
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_500  # The most that a JPEG can hold, so that every result can be saved.
@@ -32,6 +32,7 @@ _SIGNATURES = {
     b"PK\x03\x04": "a ZIP archive",
     b"\x93NUMPY": "a NumPy array",
 }
+_WHITE_12, _WHITE_16 = 4095, 65535
 _EXIF_ORIENTATION = 0x0112
 _ORIENTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -68,6 +69,7 @@ def decode_scaled(
     """
     if not data:
         raise ImageError("The image is empty. Save or copy it again.")
+    data = with_end_marker(data)
     if size_hw := plain_size(data):
         check_size(size_hw, max_pixels)
         if quick := decode_jpeg(data, size_hw, None, needed_hw):
@@ -77,6 +79,8 @@ def decode_scaled(
         is_colour_jpeg = image.format in ("JPEG", "MPO") and image.mode == "RGB"  # Many phones write MPO.
         if is_colour_jpeg and (quick := decode_jpeg(data, image.size[::-1], _orientation(image), needed_hw)):
             return quick
+        if image.format in ("JPEG", "MPO") and is_cut_off(data):
+            raise ImageError("The image is damaged or cut off (its data ends early). Save or copy it again.")
         rgb = _to_rgb(image)
         return rgb, (rgb.shape[0], rgb.shape[1])
 
@@ -181,11 +185,36 @@ def _too_large(max_pixels: int) -> ImageError:
 
 
 def _unidentified(data: bytes) -> ImageError:
+    if pixels := _tiff_pixel_format(data):
+        return ImageError(f"This TIFF has {pixels}, which is not supported. Save it as 8-bit RGB or grey.")
     if data.startswith((b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*")):
         return ImageError("The image is damaged or cut off in its header. Save or copy it again.")
     kind = next((name for mark, name in _SIGNATURES.items() if mark in data[:16]), None)
     advice = f" It is {kind}: convert it to JPEG or PNG." if kind else ""
     return ImageError(f"This is not an image in a supported format ({', '.join(FORMATS)}).{advice}")
+
+
+def _tiff_pixel_format(data: bytes) -> str | None:
+    """Describe the pixels of a TIFF, if its header can be read and they are unusual."""
+    try:
+        tags, file = TiffImagePlugin.ImageFileDirectory_v2(data[:8]), io.BytesIO(data)
+        file.seek(tags.next)
+        tags.load(file)
+        bits = tags[TiffImagePlugin.BITSPERSAMPLE]
+        kind = "floats" if 3 in tags.get(TiffImagePlugin.SAMPLEFORMAT, ()) else "integers"
+        is_usual = bits[0] == 8 and len(bits) <= 4
+        return None if is_usual else f"{len(bits)} channels of {bits[0]}-bit {kind}"
+    except Exception:  # Pillow's parsers raise many types on damaged files.
+        return None
+
+
+def _check_depth(low: int, high: int) -> None:
+    """Refuse deep pixels that are not on the scale of 16 bits, since the file does not say which is white."""
+    if low < 0 or high > _WHITE_16 or 0 < high <= _WHITE_12:
+        raise ImageError(
+            f"The image has more than 8 bits, but its values go from {low} to {high}, so white is unknown. "
+            f"Save it with 8 bits, or scale it so that white is {_WHITE_16}."
+        )
 
 
 def _orientation(image: Image.Image) -> Image.Transpose | None:
@@ -196,13 +225,21 @@ def _orientation(image: Image.Image) -> Image.Transpose | None:
 
 
 def _to_rgb(image: Image.Image) -> Array:
+    # Pillow keeps only the high byte of 16-bit colour, and only the unread tiles still show the depth.
+    is_deep_colour = image.mode == "RGB" and any(
+        ";16" in str(tile[3]) and "BGR" not in str(tile[3]) for tile in getattr(image, "tile", ())
+    )
     image.load()  # First, because loading a TIFF turns it and drops its orientation.
     if (turn := _orientation(image)) is not None:
         image = image.transpose(turn)
     if image.mode == "F":
         raise ImageError("The image's pixels are floats of unknown range. Save it with 8 or 16 bits.")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255, not scale it.
-        image = Image.fromarray((np.asarray(image).astype(np.int32).clip(0, 65535) >> 8).astype(np.uint8))
+        values = np.asarray(image)
+        _check_depth(int(values.min()), int(values.max()))
+        image = Image.fromarray((values >> 8).astype(np.uint8))
+    elif is_deep_colour and (high := int(np.asarray(image).max())):
+        _check_depth(0, high << 8 | 0xFF)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

@@ -13,6 +13,8 @@ _Size = tuple[int, int]
 
 _METADATA, _START_OF_SCAN = 0xE1, 0xDA
 _MAX_SEGMENTS = 32
+_END = b"\xff\xd9"
+_OWN_COLOURS = {"CMYK": "CMYK", "YCCK": "CMYK", "RGB": "RGB"}
 # Pillow's transposes on an array: whether to swap the axes, and then cv2.flip's code.
 _ARRAY_TRANSPOSES = {
     Image.Transpose.FLIP_LEFT_RIGHT: (False, 1),
@@ -45,6 +47,25 @@ def plain_size(data: bytes) -> _Size | None:
             return (height, width) if colours == "YCbCr" else None
         at += 2 + int.from_bytes(segment[2:], "big")
     return None
+
+
+def with_end_marker(data: bytes) -> bytes:
+    """Add the end marker that some cameras leave out. `is_cut_off` still sees if more is missing."""
+    return data + _END if data.startswith(b"\xff\xd8\xff") and not data.endswith(_END) else data
+
+
+def is_cut_off(data: bytes) -> bool:
+    """Return whether the image data ends early. Pillow would fill the rest with grey, in silence."""
+    try:
+        simplejpeg.decode_jpeg(
+            data,
+            colorspace=_OWN_COLOURS.get(simplejpeg.decode_jpeg_header(data)[2], "GRAY"),
+            min_height=1,
+            min_width=1,
+        )
+    except (ValueError, KeyError) as error:
+        return "premature end" in str(error).lower() or "instead of RST" in str(error)
+    return False
 
 
 def decode_jpeg(

@@ -1,6 +1,7 @@
 """Entry point of the builder process: derive the graph, build the engine and verify it."""
 
 import ctypes
+import errno
 import importlib
 import os
 import signal
@@ -39,4 +40,9 @@ def _die_with_parent(parent_pid: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    try:
+        main(Path(sys.argv[1]))
+    except OSError as fault:
+        if fault.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        os._exit(errno.ENOSPC)  # The log is on the full disk too, so only the status can tell.

@@ -31,6 +31,12 @@ def test_a_build_that_never_ends_is_stopped(fake_tensorrt, tmp_path, monkeypatch
         build_engine(make_bundle(tmp_path / "b"), TENSORRT, tmp_path / "engines", timeout_s=0.6)
 
 
+def test_a_full_temporary_folder_is_named(fake_tensorrt, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAKE_TENSORRT_FAULT", "build_serialized_network:full")
+    with pytest.raises(MachineError, match=r"no space left in the temporary folder '/.*TMPDIR"):
+        build_engine(make_bundle(tmp_path / "b"), TENSORRT, tmp_path / "engines")
+
+
 def test_a_plan_is_removed_if_its_record_cannot_be_written(fake_tensorrt, tmp_path):
     bundle = make_bundle(tmp_path / "b")
     obstacle = tmp_path / "engines" / f"{engine_key(bundle.manifest, TENSORRT)}.json"

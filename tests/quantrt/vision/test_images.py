@@ -156,3 +156,29 @@ def test_a_jpeg_with_a_damaged_header_gives_pixels_or_a_picture_error():
         except ImageError:
             refused += 1
     assert 0 < refused < 2000
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("progressive", [False, True])
+def test_only_the_end_marker_of_a_jpeg_may_be_missing(mode, progressive):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))
+    data = saved(noise.convert(mode), "JPEG", progressive=progressive)
+    np.testing.assert_array_equal(decode_image(data[:-2]), decode_image(data))
+    for ending in (b"", data[-2:]):
+        with pytest.raises(ImageError, match="cut off"):
+            decode_image(data[: len(data) * 2 // 3] + ending)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "pixels", "cause"),
+    [
+        (".png", np.full((8, 8), 4080, np.uint16), "values go from 4080 to 4080"),
+        (".png", np.full((8, 8, 3), 4080, np.uint16), "values go from 0 to 4095"),
+        (".tif", np.full((8, 8), 255, np.int32), "white is unknown"),
+        (".tif", np.full((8, 8), 1 << 20, np.int32), "white is unknown"),
+        (".tif", np.full((8, 8, 3), 0.5, np.float32), "3 channels of 32-bit floats"),
+    ],
+)
+def test_pixels_of_an_unknown_range_are_refused_with_the_cause(suffix, pixels, cause):
+    with pytest.raises(ImageError, match=cause):
+        decode_image(cv2.imencode(suffix, pixels)[1].tobytes())
