@@ -29,7 +29,7 @@ def inspect(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check whether TensorRT can build a model, and which layers would run in INT8."""
+    """Check whether TensorRT can build a model, and predict its cost in INT8 beside FP16's."""
     release = parse_target(target)
     if model is None and (explain is None or calib or preset or config):
         raise InputError("Name an ONNX file or a bundle to inspect, or pass only --explain LOG.")

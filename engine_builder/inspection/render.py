@@ -7,10 +7,11 @@ from engine_builder.checks.findings import Finding, Severity, Verdict, some_name
 from engine_builder.checks.targets import LIMITS
 from engine_builder.inspection.explain import Explanation
 from engine_builder.inspection.report import BuildOutlook, Report
+from engine_builder.quantize.cost.summary import describe_cost, headline
 from quantrt.console import count
 
 _WIDTH = 100
-_DETAILS_SHOWN = 4
+_DETAILS_SHOWN, _NODES_SHOWN = 4, 5
 _HEADINGS = {
     Severity.BLOCKED: "Blocks the build",
     Severity.WRONG: "Would be silently wrong",
@@ -36,9 +37,17 @@ def render_report(report: Report) -> str:
         findings = [finding for finding in report.findings if finding.severity == severity]
         if findings:
             lines += ["", f"{heading}:", *(line for finding in findings for line in _finding(finding))]
+    if report.predicted_cost is not None:
+        lines += ["", *describe_cost(report.predicted_cost, nodes=_NODES_SHOWN)]
     lines += ["", *_coverage(report)]
     if report.build is not None:
         lines += ["", *_outlook(report.build)]
+    if report.build is not None and (cost := report.build.predicted_cost) is not None:
+        if report.predicted_cost is None:
+            title = "Predicted cost after quantrt build, without accuracy recovery,"
+            lines += ["", *describe_cost(cost, nodes=_NODES_SHOWN, title=title)]
+        else:
+            lines.append(f"  {headline(cost)} Accuracy recovery can add to that.")
     return "\n".join([*lines, "", report.evidence, f"Verdict: {_VERDICTS[report.verdict]}"])
 
 

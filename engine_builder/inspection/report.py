@@ -33,17 +33,18 @@ from engine_builder.engine.serving_graph.tail import tail_nodes
 from engine_builder.inspection.preview import preview_build
 from engine_builder.inspection.trial import check_by_running
 from engine_builder.ir.export import tensor_spec
-from engine_builder.ir.load import read_model, to_graph
+from engine_builder.ir.load import load_graph, read_model, to_graph
 from engine_builder.ir.run import noise_feeds
+from engine_builder.quantize.cost.summary import predicted_cost
 from engine_builder.quantize.coverage import multiply_adds
 from engine_builder.specs.fit import fit_spec
 from engine_builder.specs.size import apply_spec_size
-from quantrt.bundle import Bundle
-from quantrt.bundle.manifest import Change, Coverage
+from quantrt.bundle import FLOAT_MODEL, Bundle
+from quantrt.bundle.manifest import Change, Coverage, PredictedCost
 from quantrt.errors import InputError
 from quantrt.spec.file import SpecDraft
 from quantrt.spec.pipeline import Pipeline
-from quantrt.tensors import Tensors, TensorSpec
+from quantrt.tensors import Shape, Tensors, TensorSpec
 
 _TRIAL_SAMPLES = 16
 
@@ -52,6 +53,7 @@ class BuildOutlook(BaseModel):
     changes: list[Change] = []
     needs_data: str | None = None
     refusal: str | None = None
+    predicted_cost: PredictedCost | None = None  # Before recovery, which needs data.
 
 
 class Report(BaseModel):
@@ -66,6 +68,8 @@ class Report(BaseModel):
     # Unlike a manifest's, this counts ConvTranspose and the layers inside If and Loop.
     coverage: Coverage
     build: BuildOutlook | None = None
+    # Of the file as it is. None unless it builds as written and has INT8 layers.
+    predicted_cost: PredictedCost | None = None
 
 
 def inspect_model(
@@ -93,10 +97,15 @@ def inspect_model(
     runs = not any(hit.rule in (rules.DOES_NOT_RUN, rules.SHAPE_MISMATCH) for hit in trial)
     hits += _unexplained(trial, hits)
     source = bundle.manifest.source.path if bundle else str(path)
-    outlook, remaining = _outlook(model, target, runs=runs) if preview and not bundle else (None, set())
+    feeds = next(iter(samples)) if samples else noise_feeds(graph)
+    shapes = {name: values.shape for name, values in feeds.items()}
+    outlook, remaining = (
+        _outlook(model, target, shapes, runs=runs) if preview and not bundle else (None, set())
+    )
     hits = [_without_false_advice(hit, remaining, refused=bool(outlook and outlook.refusal)) for hit in hits]
     calib = WITH_DATA if outlook and outlook.needs_data else ""
     findings = gather(hits, f"quantrt build {shlex.quote(source)} --out BUNDLE{calib}")
+    predicts = runs and verdict_of(findings) == Verdict.OK and any(layer.int8 for layer in layers)
     return Report(
         model=str(path),
         target=target,
@@ -106,9 +115,22 @@ def inspect_model(
         opset=graph.opset,
         inputs=[tensor_spec(tensor) for tensor in graph.inputs],
         findings=findings,
-        coverage=_coverage(survey, layers, next(iter(samples)) if samples else noise_feeds(graph)),
+        coverage=_coverage(survey, layers, feeds),
         build=outlook,
+        predicted_cost=_predicted_cost(graph, bundle, target, shapes) if predicts else None,
     )
+
+
+def _predicted_cost(
+    graph: gs.Graph, bundle: Bundle | None, target: Target, shapes: dict[str, Shape]
+) -> PredictedCost:
+    if bundle is None:
+        return predicted_cost(graph, target, shapes)
+    stored, plain = bundle.manifest.predicted_cost, bundle.path / FLOAT_MODEL
+    if stored is not None and stored.target == target:
+        return stored
+    baseline = load_graph(plain) if plain.is_file() else None
+    return predicted_cost(graph, target, bundle.manifest.sample_shapes or shapes, baseline)
 
 
 def _open_data(
@@ -178,10 +200,12 @@ def _without_false_advice(hit: Hit, remaining: set[Rule], *, refused: bool) -> H
     return hit
 
 
-def _outlook(model: onnx.ModelProto, target: Target, *, runs: bool) -> tuple[BuildOutlook, set[Rule]]:
+def _outlook(
+    model: onnx.ModelProto, target: Target, shapes: dict[str, Shape], *, runs: bool
+) -> tuple[BuildOutlook, set[Rule]]:
     """Return what a build would do, and the rules that would still block its result."""
     try:
-        preview = preview_build(to_graph(model))
+        preview = preview_build(to_graph(model), target, shapes)
     except InputError as error:
         return BuildOutlook(refusal=str(error)), set()
     except (ValueError, LookupError, AttributeError):
@@ -194,4 +218,6 @@ def _outlook(model: onnx.ModelProto, target: Target, *, runs: bool) -> tuple[Bui
     }
     if problems := portable_form_problems(preview.graph):
         return BuildOutlook(refusal=problems[0]), remaining
-    return BuildOutlook(changes=preview.changes, needs_data=preview.needs_data), remaining
+    return BuildOutlook(
+        changes=preview.changes, needs_data=preview.needs_data, predicted_cost=preview.predicted_cost
+    ), remaining
