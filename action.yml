@@ -48,6 +48,10 @@ inputs:
     description: Maximum p95 latency. Needs a Jetson or GPU runner.
   latency-stage:
     description: Stage that max-latency-ms applies to. One of gpu, inference (the default) or total.
+  tune:
+    description: true runs quantrt tune and keeps its choice. Needs a Jetson or GPU runner.
+  tune-data:
+    description: Images or arrays that tune checks results on.
   extras:
     description: quantrt's extras to install. jetson on a Jetson, tensorrt on an x86 GPU runner.
     default: rtx
@@ -123,6 +127,8 @@ runs:
         QUANTRT_CI_ALLOW_UNVERIFIED: ${{ inputs.allow-unverified }}
         QUANTRT_CI_MAX_LATENCY_MS: ${{ inputs.max-latency-ms }}
         QUANTRT_CI_LATENCY_STAGE: ${{ inputs.latency-stage }}
+        QUANTRT_CI_TUNE: ${{ inputs.tune }}
+        QUANTRT_CI_TUNE_DATA: ${{ inputs.tune-data }}
       run: |
         # shellcheck source=/dev/null
         source "$GITHUB_ACTION_PATH/.github/action/plain-log.sh"

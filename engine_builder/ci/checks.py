@@ -8,6 +8,7 @@ from engine_builder.engine import EngineRecord, describe_engine
 from quantrt.bundle import Bundle
 from quantrt.bundle.manifest import Accuracy, Manifest
 from quantrt.console import working
+from quantrt.errors import MachineError
 from quantrt.options import Precision
 
 _RUNS, _WARM_UP = 100, 10
@@ -39,6 +40,21 @@ def judge_outputs(record: EngineRecord, allow_unverified: bool) -> Check:
     return judged("outputs", True, detail)
 
 
+def judge_tuning(bundle: Bundle, engine_dir: Path, options: JobOptions) -> tuple[Check, Path | None]:
+    """Tune the bundle, and return the chosen plan too. The check fails if no candidate is right."""
+    from engine_builder.tuning.result import summarize
+    from engine_builder.tuning.run import TuneOptions, tune
+
+    tuning, error = tune(
+        TuneOptions(bundle=bundle.path, data=options.tune_data or options.data, engine_dir=engine_dir)
+    )
+    if isinstance(error, MachineError):
+        raise MachineError(f"{error}\n{summarize(tuning)}")
+    plan = next((one.plan for one in tuning.candidates if one.name == tuning.winner), None)
+    detail = f"{error or f'Chose {tuning.winner!r}.'}\n{summarize(tuning)}"
+    return judged("tune", error is None, detail), Path(plan) if plan else None
+
+
 def judge_latency(bundle: Bundle, engine_dir: Path, options: JobOptions) -> Check:
     """Measure p95 latency against the budget. Never cached, since it depends on the current machine."""
     from quantrt.cli.bench.measure import measure, synthetic_jpeg
@@ -49,7 +65,7 @@ def judge_latency(bundle: Bundle, engine_dir: Path, options: JobOptions) -> Chec
     if budget_ms is None:
         return skipped("latency", "No budget was set: give --max-latency-ms.")
     with Model(bundle, open_on_gpu(bundle, engine_dir)) as model, working("Timing"):
-        timed = measure(model, bundle.manifest.precision, synthetic_jpeg(), runs=_RUNS, warm_up=_WARM_UP)
+        timed = measure(model, model.precision, synthetic_jpeg(), runs=_RUNS, warm_up=_WARM_UP)
     p95_ms = timed.stages[options.latency_stage].p95_ms
     stages = ", ".join(f"{name} {stage.p95_ms:.2f}" for name, stage in timed.stages.items())
     return judged(

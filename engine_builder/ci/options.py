@@ -20,6 +20,8 @@ class JobOptions:
     allow_unverified: bool
     max_latency_ms: float | None
     latency_stage: str
+    tune: bool = False
+    tune_data: Path | None = None
     data: Path | None = None
     labels: Path | None = None
     min_score: float | None = None
@@ -42,6 +44,10 @@ class JobOptions:
             )
         if self.wants_score:
             self._check_score()
+        if self.tune_data and not self.tune:
+            raise InputError("--tune-data is the data that --tune checks results on. Add --tune.")
+        if self.tune and self.engine in (EngineChoice.NONE, EngineChoice.RTX):
+            raise InputError(f"--engine {self.engine} gives no engine to time. Drop it or --tune.")
         if self.max_latency_ms is None:
             return
         if not 0 < self.max_latency_ms < math.inf:

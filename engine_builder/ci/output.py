@@ -27,7 +27,9 @@ _JUNIT_COUNTS = {"failures": "fail", "errors": "error", "skipped": "skipped"}
 def check_places(options: JobOptions) -> None:
     """Raise if `--out` contains an input, or an output folder is inside the source bundle."""
     build = options.build
-    given = [path for path in (build.model, build.calib, build.config, build.cache) if path]
+    given = [
+        path for path in (build.model, build.calib, build.config, build.cache, options.tune_data) if path
+    ]
     try:
         out, cache_dir = options.out.resolve(), options.cache_dir.resolve()
         for path in (out, cache_dir, *given):
@@ -57,12 +59,14 @@ def refuse_to_replace(out: Path) -> None:
     )
 
 
-def write_output(folder: Path, result: JobResult, bundle: Bundle | None, engine: Engine | None) -> None:
+def write_output(
+    folder: Path, result: JobResult, bundle: Bundle | None, engine: Engine | None, choice: Path | None = None
+) -> None:
     if bundle:
         copy_bundle(bundle.path, folder / BUNDLE)
     if engine:
         (folder / ENGINES).mkdir()
-        for file in engine.plan_path.parent.glob(f"{engine.record.key}.*"):
+        for file in [*engine.plan_path.parent.glob(f"{engine.record.key}.*"), *filter(None, [choice])]:
             shutil.copyfile(file, folder / ENGINES / file.name)
     (folder / SUMMARY).write_text(as_markdown(result, bundle), encoding="utf-8")
     (folder / JUNIT).write_bytes(as_junit(result))

@@ -3,8 +3,9 @@
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from engine_builder.ci.checks import judge_engine, judge_gate, judge_latency, judge_outputs
+from engine_builder.ci.checks import judge_engine, judge_gate, judge_latency, judge_outputs, judge_tuning
 from engine_builder.ci.key import bundle_key
 from engine_builder.ci.options import JobOptions
 from engine_builder.ci.output import check_places, refuse_to_replace, write_output
@@ -18,9 +19,10 @@ from quantrt.bundle import Bundle, staged_folder
 from quantrt.errors import MachineError, QuantrtError
 from quantrt.options import EngineChoice
 from quantrt.runtime.select import find_runtime
-from quantrt.runtime.tensorrt.engines import Engine, digest_of
+from quantrt.runtime.tensorrt.engines import Engine, EngineRecord, digest_of
 from quantrt.runtime.tensorrt.machine import find_hardware, is_installed
 from quantrt.runtime.tensorrt.options import EngineOptions
+from quantrt.runtime.tuned import choice_path, forget_choice
 
 _NO_RTX = "This runner has no GPU and no TensorRT-RTX. On x86-64 Linux, install quantrt's 'rtx' extra."
 
@@ -45,6 +47,7 @@ class _Progress:
     checks: list[Check] = field(default_factory=list)
     bundle: Bundle | None = None
     engine: Engine | None = None
+    choice: Path | None = None  # The file that makes `engine` the one that serves.
     cache_hit: bool = False
 
 
@@ -62,7 +65,7 @@ def run_job(options: JobOptions) -> JobResult:
             progress.cache_hit = False
         name = options.source.absolute().name
         result = JobResult.of(name, progress.checks, progress.cache_hit, error_status)
-        write_output(folder, result, progress.bundle, progress.engine)
+        write_output(folder, result, progress.bundle, progress.engine, progress.choice)
     return result
 
 
@@ -114,6 +117,19 @@ def _check_engine(entry: Entry, runner: CiRunner, options: JobOptions, progress:
         ]
         return
     checks.append(judge_outputs(progress.engine.record, options.allow_unverified))
+    assert runner.builder is not None
+    forget_choice(bundle, runner.builder, engine_dir)  # A timing from an earlier job is never reused.
+    if options.tune:
+        progress.step, stored = "tune", set(engine_dir.glob("*.plan"))
+        check, plan = judge_tuning(bundle, engine_dir, options)
+        checks.append(check)
+        progress.cache_hit &= stored == set(engine_dir.glob("*.plan"))
+        if plan is None:
+            return
+        progress.engine = Engine(
+            plan, EngineRecord.model_validate_json(plan.with_suffix(".json").read_bytes())
+        )
+        progress.choice = choice_path(bundle, runner.builder, engine_dir)
     progress.step = "latency"
     checks.append(judge_latency(bundle, engine_dir, options))
 
@@ -131,6 +147,8 @@ def find_runner(options: JobOptions) -> CiRunner:
         choose_builder(choice)  # Raises where there is no GPU, or only TensorRT-RTX.
     if find_hardware() is not None:
         return CiRunner(find_runtime()[0], runs_engines=True)
+    if options.tune:
+        raise MachineError("--tune needs a GPU, and no NVIDIA GPU was found. Run this job on a GPU runner.")
     if options.max_latency_ms is not None:
         raise MachineError(
             "A latency budget needs a GPU, and no NVIDIA GPU was found. "

@@ -62,6 +62,10 @@ def ci(
         Path | None, _flag("cache-dir", "Folder for cached builds (default: the user's cache folder).")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    tune: Annotated[bool, _flag("tune", "Run quantrt tune, and keep its choice. Needs a GPU.")] = False,
+    tune_data: Annotated[
+        Path | None, _flag("tune-data", "Data to check tuning on (default: --data).")
+    ] = None,
     data: Annotated[Path | None, _flag("data", "Labelled images to score on (default: --calib).")] = None,
     labels: Annotated[Path | None, _flag("labels", "Their labels, as in quantrt eval.")] = None,
     min_score: Annotated[
@@ -103,6 +107,8 @@ def ci(
         allow_unverified=allow_unverified,
         max_latency_ms=max_latency_ms,
         latency_stage=latency_stage.value,
+        tune=tune,
+        tune_data=tune_data,
         data=data,
         labels=labels,
         min_score=min_score,

@@ -91,6 +91,8 @@ def test_an_engine_with_no_int8_layer_or_no_comparison_does_not_pass():
         ([MODEL, *DATA, "--cache-dir", "labels.txt/cache"], "Choose another --cache-dir"),
         ([MODEL, "--max-latency-ms", "nan"], "over 0"),
         ([MODEL, "--max-latency-ms", 5], "no engine to time"),
+        ([MODEL, "--tune"], "no engine to time"),
+        ([MODEL, "--tune-data", "images"], "Add --tune"),
         ([FINISHED, "--min-sqnr", 90], "finished bundle"),
     ],
 )
