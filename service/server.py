@@ -182,5 +182,5 @@ def announce(context: ServerContext, listener: socket.socket) -> None:
 def _introduce(served: ServedModel) -> str:
     model = served.model
     title = f"{served.name} (version {served.version})" if served.version else served.name
-    facts = f"{model.task or 'raw tensors'}, {model.bundle.manifest.precision}"
+    facts = f"{model.task or 'raw tensors'}, {model.precision}"
     return f"{title}: {facts}, {model.backend.description}"

@@ -31,8 +31,9 @@ def ensure_engine(
     *,
     timeout_s: float,
     verify: bool,
+    explain: bool = True,
 ) -> tuple[Engine, bool]:
-    """Find or build the engine. Return it, and whether it was reused."""
+    """Find or build the engine. Return it, and whether it was reused. `explain` says why it was not."""
     if found := find_engine(bundle, builder, engine_dir, options):
         return found, True
     folder, key = engine_folder(engine_dir), engine_key(bundle.manifest, builder, options)
@@ -40,7 +41,7 @@ def ensure_engine(
     with _locked(folder / f"{key}.lock"):
         if found := find_engine(bundle, builder, engine_dir, options):
             return found, True
-        if reason := why_rebuilt(bundle, builder, engine_dir, options):
+        if explain and (reason := why_rebuilt(bundle, builder, engine_dir, options)):
             note(reason)
         with unpacked(bundle) as source:
             record = build_engine(source, builder, folder, options, timeout_s=timeout_s, verify=verify)

@@ -7,6 +7,7 @@ from typing import Literal, cast
 import numpy as np
 
 from engine_builder.data.samples import Sample, open_samples
+from engine_builder.engine.alternatives import unpacked
 from engine_builder.engine.serving_graph.labels import append_argmax
 from engine_builder.engine.serving_graph.pixels import as_pixels
 from engine_builder.engine.serving_graph.stored import read_probes
@@ -22,6 +23,7 @@ from quantrt.options import Form, Precision
 from quantrt.runtime.tensorrt.backend import BundleBackend
 from quantrt.runtime.tensorrt.engines import EngineRecord, digest_of
 from quantrt.runtime.tensorrt.options import EngineOptions
+from quantrt.runtime.tuned import Candidate
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Tensors
 from quantrt.vision.decoders.semantic import Semantic
@@ -61,28 +63,27 @@ class Checker:
 
     @property
     def description(self) -> str:
-        samples = {
-            "data": count(len(self._data or ()), "sample") + " of --data",
-            "probe": "the bundle's probe only. Give --data for a full check",
-            "noise": "noise only, as the bundle has no probe of real data. Give --data for a full check",
-        }[self.checked_on]
-        return f"Results were compared with those of {self._reference} on the CPU, on {samples}."
+        if self._data:
+            samples = count(len(self._data), "sample")
+            return f"Results were compared with those of {self._reference}, on {samples} of --data."
+        inputs = "the bundle's probe" if self.checked_on == "probe" else "noise, for lack of a probe"
+        return f"Results were compared with the CPU's only on {inputs}. Give --data for a full check."
 
-    def check(self, engine: BundleBackend, name: str, *, needs_proof: bool) -> tuple[Status, str, Accuracy]:
+    def check(
+        self, engine: BundleBackend, candidate: Candidate, *, needs_proof: bool
+    ) -> tuple[Status, str, Accuracy]:
         """Return the status of a candidate, the reason unless it is right, and the gate's measures."""
         try:
-            accuracy = self._compare(engine, name)
+            accuracy = self._compare(engine, candidate)
         except RunError as error:
             reason = f"Its results cannot be checked. {str(error).splitlines()[0]}"
             return "unproven", reason, Accuracy(reason=reason)
         if accuracy.verdict == "fail":
             return "wrong", accuracy.reason, accuracy
         if self._data is None:  # The probe is calibration data: it can show a fault, but not prove a pass.
-            accuracy.verdict, accuracy.reason = "unverified", f"It was checked on {self.checked_on} only."
+            accuracy.verdict, accuracy.reason = "unverified", "Without --data, it cannot pass."
         if needs_proof and accuracy.verdict != "pass":
-            fix = "" if self._data else " Give --data."
-            reason = f"The build did not check it, so it must pass the gate to be chosen. {accuracy.reason}"
-            return "unproven", reason + fix, accuracy
+            return "unproven", f"It must pass the gate here to be chosen. {accuracy.reason}", accuracy
         return "right", "", accuracy
 
     def timing_feeds(self, record: EngineRecord, batch: int) -> Tensors:
@@ -93,7 +94,7 @@ class Checker:
         }
         return feeds | {name: np.resize(feeds[name], shape) for name, shape in shapes.items()}
 
-    def _compare(self, engine: BundleBackend, name: str) -> Accuracy:
+    def _compare(self, engine: BundleBackend, candidate: Candidate) -> Accuracy:
         record, pipeline = engine.record, self._pipeline
         if pipeline is not None and self._takes_images:
             pipeline = Pipeline(pipeline.spec, pipeline.image_input, record.outputs)
@@ -102,8 +103,8 @@ class Checker:
             return engine.run(self._engine_feeds(record, feeds))
 
         total = len(self._data) if self._data else None
-        samples = track(self._samples(), f"Checking the results of '{name}'", total)
-        accuracy = Gate(pipeline, self._limits).compare(samples, self._runner(self._reference, record), run)
+        samples = track(self._samples(), f"Checking the results of '{candidate.name}'", total)
+        accuracy = Gate(pipeline, self._limits).compare(samples, self._expected(candidate, record), run)
         limited = [one for one in accuracy.measures if one.minimum is not None or one.maximum is not None]
         if limited or self._bundle.manifest.precision is not Precision.INT8:
             return accuracy
@@ -115,17 +116,28 @@ class Checker:
             accuracy.reason = f"Its outputs are {found_db:.0f} dB from the CPU's, under {least_db:.0f} dB."
         return accuracy
 
+    def _expected(self, candidate: Candidate, record: EngineRecord) -> Callable[[Tensors], Tensors]:
+        """Two probe images cannot judge a Q/DQ plan again, only whether its engine computes that plan."""
+        has_pairs = candidate.precision is Precision.INT8 and candidate.settings.quantization == "explicit"
+        if self._data or not has_pairs:
+            return self._runner(self._bundle.path / self._reference, record)
+        with unpacked(candidate.resolve(self._bundle)[0]) as plan:
+            return self._runner(plan.model_path, record)
+
     def _quantization_db(self, record: EngineRecord) -> float:
         """Measure how far the bundle's own plan is from float, on the CPU."""
-        ratio, runners = Sqnr(), [self._runner(name, record) for name in (FLOAT_MODEL, MODEL)]
+        ratio, runners = (
+            Sqnr(),
+            [self._runner(self._bundle.path / name, record) for name in (FLOAT_MODEL, MODEL)],
+        )
         for sample in self._samples():
             ratio.add(*(run(sample.feeds) for run in runners))
         decibels = ratio.decibels()
         return -IDENTICAL_DB if decibels is None else decibels
 
-    def _runner(self, file: str, record: EngineRecord) -> Callable[[Tensors], Tensors]:
+    def _runner(self, path: Path, record: EngineRecord) -> Callable[[Tensors], Tensors]:
         """Load a graph of the bundle, with a label map as its output if the engine gives one."""
-        graph, pipeline = load_graph(self._bundle.path / file), self._pipeline
+        graph, pipeline = load_graph(path), self._pipeline
         names = [[one.name for one in side] for side in (record.outputs, self._bundle.manifest.outputs)]
         if pipeline is not None and names[0] != names[1]:
             decoder, feeds = cast(Semantic, pipeline.decoder()), next(self._samples()).feeds

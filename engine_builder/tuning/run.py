@@ -188,6 +188,7 @@ class _Session:
                 self._options.engine_dir,
                 timeout_s=self._options.timeout_s,
                 verify=True,
+                explain=False,
             )
         except QuantrtError as error:
             trial.status, trial.detail = "failed", str(error)
@@ -230,7 +231,7 @@ class _Session:
             return
         try:
             with closing(self._open(trial.name)) as engine:
-                found = self._checker.check(engine, trial.name, needs_proof=entry.needs_proof)
+                found = self._checker.check(engine, entry.candidate, needs_proof=entry.needs_proof)
         except MachineError as error:
             self._give_up(trial, error)
             return

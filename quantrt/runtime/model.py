@@ -11,13 +11,14 @@ import numpy as np
 
 from quantrt.bundle import Bundle
 from quantrt.errors import InputError, VerdictError
-from quantrt.options import BackendChoice
+from quantrt.options import BackendChoice, Precision
 from quantrt.runtime.backend import Backend, with_defaults
 from quantrt.runtime.batching import checked_batch
 from quantrt.runtime.foreign import engine_files, open_foreign
 from quantrt.runtime.image_backend import open_on_gpu
 from quantrt.runtime.request import ImageRequest, Prediction, Stopwatch, impossible_result, reply_fields
 from quantrt.runtime.select import open_backend, wants_gpu
+from quantrt.runtime.tensorrt.backend import BundleBackend
 from quantrt.runtime.video.source import VideoSource, is_video, require_extra
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import FREE, Array, Tensors
@@ -61,6 +62,13 @@ class Model:
     def task(self) -> str | None:
         """The task's name, such as "detection". None for a model that takes and gives raw tensors."""
         return self._pipeline.spec.task if self._pipeline else None
+
+    @property
+    def precision(self) -> Precision:
+        """The precision that serves. On a GPU it is the engine's, which `quantrt tune` may have chosen."""
+        if isinstance(self.image_backend, BundleBackend):
+            return self.image_backend.record.precision
+        return self.bundle.manifest.precision
 
     @property
     def pipeline(self) -> Pipeline:

@@ -106,7 +106,7 @@ class ServedModel:
             else self._route(f"/versions/{quote(self.location.number, safe='')}"),
             "backend": self.model.backend.name,
             "backend_description": self.model.backend.description,
-            "precision": str(manifest.precision),
+            "precision": str(self.model.precision),
             "verdict": manifest.accuracy.verdict,
             "max_batch": self.scheduler.capacity.max_batch,
             "inputs": [tensor.model_dump(include=tensor_fields) for tensor in manifest.inputs],

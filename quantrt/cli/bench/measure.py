@@ -131,7 +131,7 @@ def verdict(int8: Measurement, fp16: Measurement) -> str:
     if other > _NOISE * own:
         return f"INT8 is {other / own:.2f} times as fast as FP16: {times}."
     opening = "FP16 wins: INT8 takes" if own > _NOISE * other else "INT8 is no faster than FP16:"
-    return f"{opening} {times}. Rebuild with --precision fp16, which is also more accurate."
+    return f"{opening} {times}. Run quantrt tune to serve the faster one, or rebuild with --precision fp16."
 
 
 def describe(measurements: Sequence[Measurement]) -> str:
