@@ -287,6 +287,8 @@ MOVED = {
     "service.loader:Loader": "service.models.repository:MainThreadExecutor",
     "service.logs": "service.telemetry.logs",
     "service.machine": "service.scheduling.resources",
+    "service.machine:return_free_memory": "quantrt.vision.buffers:return_free_memory",
+    "service.machine:tune_process": "quantrt.vision.buffers:tune_process",
     "service.metrics": "service.telemetry.metrics",
     "service.multipart": "service.http.uploads",
     "service.page": "service.routes.pages",

@@ -17,13 +17,13 @@ import uvicorn
 
 from quantrt.console import advice, say, warn
 from quantrt.errors import InputError, MachineError, QuantrtError
+from quantrt.vision.buffers import tune_process
 from service.app import create_app
 from service.context import ServerContext, open_context
 from service.http.connections import check_certificate, limited_protocol, listen, url_of
 from service.models.discovery import BundleLocation, find_bundles
 from service.models.repository import MainThreadExecutor
 from service.models.served import ServedModel
-from service.scheduling.resources import tune_process
 from service.settings import ServerSettings
 from service.telemetry.logs import capture_library_logs, log
 

@@ -64,6 +64,8 @@ def predict(
     roi: Annotated[str | None, typer.Option(metavar="X1,Y1,X2,Y2", help="Look only at this region.")] = None,
 ) -> None:
     """Run a bundle on images, videos or a camera, without a server."""
+    from quantrt.vision.buffers import tune_process
+
     if is_video(bundle):  # No later message may quote a URL with a password.
         raise InputError("Give the bundle first: quantrt predict BUNDLE SOURCE")
     if out is not None and bundle.is_dir() and out.resolve().is_relative_to(bundle.resolve()):
@@ -91,6 +93,7 @@ def predict(
             if isinstance(source, Path):
                 _predict_image(model, source, settings, target, report)
             else:
+                tune_process()
                 stream = model.stream(
                     source.location, track=track, hardware_decode=hardware_decode, **settings
                 )

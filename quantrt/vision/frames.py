@@ -37,6 +37,8 @@ class YuvFrame:
     def to_rgb(self, size_hw: Size | None = None) -> Array:
         """Return uint8 RGB. Resizing the planes equals resizing the RGB image, since both are linear."""
         planes = [_resized(plane, size_hw or self.size_hw) for plane in (self.luma, *self.chroma)]
+        if len(planes) == 2:  # OpenCV merges single planes several times faster.
+            planes[1:] = cv2.split(planes[1])
         return cv2.transform(cv2.merge(planes), _to_rgb_matrix(self.colorspace, self.full_range))
 
 

@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import ssl
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -106,6 +107,17 @@ class LimitedProtocol(HttpToolsProtocol):
         self._header_bytes = None
         self._set_timer(running=False)
         super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        # uvicorn appends to a bytearray, and then copies that out. With empty bytes, both copies fall away.
+        cycle: Any = self.cycle
+        if cycle is None:  # An upgrade to a WebSocket, whose body uvicorn ignores.
+            return
+        if not cycle.body:
+            cycle.body = b""
+        elif isinstance(cycle.body, bytes):
+            cycle.body = bytearray(cycle.body)  # Appending many small chunks to bytes would be quadratic.
+        super().on_body(body)
 
     def on_response_complete(self) -> None:
         self._set_timer(running=not self.pipeline)

@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from quantrt.errors import MachineError, QuantrtError
+from quantrt.vision.buffers import return_free_memory
 from service.errors import Cause, RequestError
 from service.models.discovery import BundleLocation, check_distinct, scan, version_order
 from service.models.served import ServedModel
-from service.scheduling.resources import return_free_memory
 from service.settings import ServerSettings
 from service.telemetry.logs import log
 

@@ -1,6 +1,7 @@
 """Open a video with FFmpeg, through PyAV, and decode its frames."""
 
 import logging
+import os
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from quantrt.vision.images import MAX_PIXELS
 # The time allowed to connect, and again for each read. A camera that is silent for longer is reconnected.
 TIMEOUT_S = 10
 _USUAL_RATE = 25
+_MAX_THREADS = 8
 _PLANAR_YUV = {f"yuv{full}{sampling}p" for full in ("", "j") for sampling in (420, 422, 444)}
 # By FFmpeg's AVColorSpace. Like FFmpeg, this takes an unspecified one (2) for BT.601.
 _COLORSPACES: dict[int, Colorspace] = {1: "bt709", 2: "bt601", 5: "bt601", 6: "bt601"}
@@ -62,6 +64,9 @@ class Video:
         codec.options = {"max_pixels": str(MAX_PIXELS)}
         # Each frame thread delays a live stream by a frame, which only a very large one is worth.
         codec.thread_type = "SLICE" if source.live and codec.width <= 1920 else "AUTO"
+        codec.thread_count = min(
+            max(1, (os.cpu_count() or 1) // 2), _MAX_THREADS
+        )  # The model needs the rest.
         self._elements = gstreamer.elements_for(self._stream) if on_jetson else None
         self.decoder = "nvv4l2decoder" if self._elements else "NVDEC" if codec.is_hwaccel else "the CPU"
         self.rate = float(self._stream.guessed_rate or _USUAL_RATE)
