@@ -1,4 +1,4 @@
-"""Time and memory of `quantrt build` without data: a quantized ResNet-50, and ever longer graphs.
+"""Time and memory of `quantrt build` on a quantized ResNet-50, and on graphs of ten times the length.
 
 python benchmarks/normalize.py
 """
@@ -85,8 +85,7 @@ def resnet50(path: Path) -> QuantizedNetwork:
     return net
 
 
-def long_chain(path: Path, nodes: int) -> QuantizedNetwork:
-    net = QuantizedNetwork()
+def long_chain(path: Path, nodes: int, net: QuantizedNetwork) -> QuantizedNetwork:
     x = net.pair("x", 114)
     while len(net.nodes) < nodes:
         x = net.bottleneck(x, 16, 4, 1)
@@ -94,7 +93,19 @@ def long_chain(path: Path, nodes: int) -> QuantizedNetwork:
     return net
 
 
-def build(name: str, net: QuantizedNetwork, path: Path) -> None:
+class FloatNetwork(QuantizedNetwork):
+    """The same layers in float, so that a build has to calibrate them and search for a plan."""
+
+    def pair(self, x: str, zero_point: int) -> str:
+        return x if zero_point else self.op("Relu", x)
+
+    def parameters(self, *shape: int) -> list[str]:
+        self.float_bytes += 4 * int(np.prod(shape) + shape[0])
+        weights = self.rng.normal(0, 0.5 / np.sqrt(np.prod(shape[1:])), shape)
+        return [self.constant(values, np.float32) for values in (weights, self.rng.normal(0, 0.1, shape[0]))]
+
+
+def build(name: str, net: QuantizedNetwork, path: Path, *flags: Any) -> None:
     command = [
         sys.executable,
         "-m",
@@ -105,6 +116,7 @@ def build(name: str, net: QuantizedNetwork, path: Path) -> None:
         path.with_suffix(""),
         "--engine",
         "none",
+        *flags,
     ]
     start = time.perf_counter()
     child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -121,8 +133,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         build("ResNet-50", resnet50(path), path)
-        for nodes in (1250, 2500, 5000, 10000):
-            build("Chain", long_chain(path, nodes), path)
+        for nodes in (1000, 10000):
+            build("Quantized chain", long_chain(path, nodes, QuantizedNetwork()), path)
+        data = Path(folder, "data.npy")
+        np.save(data, np.random.default_rng(0).normal(size=(16, 16, 8, 8)).astype(np.float32))
+        os.environ["XDG_CACHE_HOME"] = folder
+        for nodes in (140, 1400):
+            build("Float chain, calibrated", long_chain(path, nodes, FloatNetwork()), path, "--calib", data)
 
 
 if __name__ == "__main__":

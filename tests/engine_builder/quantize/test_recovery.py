@@ -1,10 +1,15 @@
 """Each step on a network with the fault that it is meant for."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from engine_builder.data.samples import open_samples
+from engine_builder.ir.export import tensor_spec
 from engine_builder.ir.operators import input_channel_axis
 from engine_builder.quantize.calibration.statistics import collect_statistics
+from engine_builder.quantize.cost import predict_cost
 from engine_builder.quantize.placement import place
 from engine_builder.quantize.plan import Plan, make_plan
 from engine_builder.quantize.portable import portable_graph
@@ -12,6 +17,8 @@ from engine_builder.quantize.recovery.bias import bias_offsets
 from engine_builder.quantize.recovery.equalize import equalize, find_equalizations
 from engine_builder.quantize.recovery.fallback import choose_float_layers, measure_sensitivity
 from engine_builder.quantize.recovery.rounding import learn_rounding
+from engine_builder.quantize.recovery.search import SearchSettings, solve
+from engine_builder.quantize.recovery.tradeoff import Step, cut_curve
 from quantrt.options import Effort, Method
 from tests import networks
 from tests.graphs import built, change_names, feeds_for, int8_layers, lifted, model_of, normal, ops, run, sqnr
@@ -143,3 +150,50 @@ def test_with_few_trials_the_worst_node_is_still_found():
     )
     assert (max(harms, key=harms.get), harms["n137"]) == ("n137", pytest.approx(9))
     assert len(tried) < 60
+
+
+@pytest.mark.parametrize(("rate", "taken"), [(0, 4), (0.5, 3), (2, 1), (1000, 1)])
+def test_the_curve_is_cut_where_a_step_stops_paying(rate, taken):
+    # The first is decisive. The second pays only because it makes the third free.
+    curve = [
+        Step(gain=gain, cost=cost) for gain, cost in ((0.9, 0.5), (0.005, 0.02), (0.01, 0), (0.001, 0.01))
+    ]
+    assert len(cut_curve(curve, 1.0, 0.0, rate)) == taken
+
+
+def test_the_curve_is_cut_at_the_aim():
+    assert len(cut_curve([Step(gain=0.1, cost=0.01)] * 9, 1.0, 0.75, 1)) == 3
+
+
+def test_reconstruction_makes_up_for_a_clipped_input():
+    net = Network(channels=8)
+    source = net.model(last := net.conv("x", 8, 1, activation=None))
+    samples = [feeds_for(source, seed) for seed in range(9)]
+    model, plan, _ = planned(source, samples)
+    narrow = {edge: replace(entry, scale=entry.scale / 6) for edge, entry in plan.activations.items()}
+    plan = Plan(narrow, plan.weights)
+    learned = Plan(narrow, learn_rounding(model, plan, samples[1:]))
+    before, after = (sqnr(run(source), run(portable_graph(model, each))) for each in (plan, learned))
+    assert last in learned.nodes and after > before + 1
+
+
+def test_the_faster_alternative_gives_up_accuracy_for_bytes(tmp_path):
+    """Six layers each hide one wide channel, each less than the one before, behind a SiLU."""
+    net, x = Network(channels=32, side=8), "x"
+    for _ in range(16):
+        x = net.conv(x, 32, 1, activation="SiLU")
+    weights = [values for values in net.constants.values() if np.ndim(values) == 4]
+    for index, width in enumerate((60, 30, 15, 10, 8, 6)):
+        weights[2 * index][0] *= width
+        weights[2 * index + 1][:, 0] /= width
+    source = net.model(x)
+    np.savez(tmp_path / "data.npz", x=np.stack([feeds_for(source, seed)["x"] for seed in range(12)]))
+    model, work = lifted(source), {node.name: 1 for node in source.graph.node if node.op_type == "Conv"}
+    samples = open_samples(tmp_path / "data.npz", [tensor_spec(model.graph.inputs[0])], None)
+    solution = solve(model, model.graph, samples, None, work, SearchSettings())
+    (label, *faster), *_ = reversed(solution.alternatives)
+    assert label == "faster"
+    graphs = [portable_graph(*faster), portable_graph(solution.model, solution.plan)]
+    decibels = [sqnr(run(source), run(graph)) for graph in graphs]
+    costs = [predict_cost(graph).bytes for graph in graphs]
+    assert decibels == sorted(set(decibels)) and costs == sorted(set(costs))
