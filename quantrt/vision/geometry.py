@@ -1,4 +1,4 @@
-"""Rotated rectangles: their corners, and the overlap of convex polygons."""
+"""The corners and overlaps of rotated boxes, and the similarity of keypoints."""
 
 import numpy as np
 
@@ -6,6 +6,10 @@ from quantrt.tensors import Array
 
 _UNIT_CORNERS = np.array([[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]])
 _SHRINK = 1 - 1e-7
+# COCO scales a keypoint's tolerance by the area of the person's mask, which is about this share of the box.
+MASK_SHARE_OF_BOX = 0.53
+# The mean of COCO's 17 tolerances, which go from 0.025 for an eye to 0.107 for a hip.
+_SIGMA = 0.067
 
 
 def rotated_corners(boxes_xyxy: Array, radians: Array) -> Array:
@@ -20,8 +24,14 @@ def bounding_boxes(polygons: Array) -> Array:
     return np.hstack([polygons.min(axis=1), polygons.max(axis=1)])
 
 
-def polygon_areas(polygons: Array) -> Array:
-    return np.asarray(np.abs(_signed_areas(polygons)))
+def keypoint_similarity(wanted: Array, found: Array, boxes_xyxy: Array) -> Array:
+    """Return COCO's OKS of each pair of [n, keypoints, 3] poses, with one tolerance for all keypoints."""
+    areas = MASK_SHARE_OF_BOX * (boxes_xyxy[:, 2:] - boxes_xyxy[:, :2]).prod(axis=1)
+    squares = np.square(wanted[..., :2] - found[..., :2]).sum(axis=2)
+    each = np.exp(-squares / (8 * _SIGMA**2 * areas.clip(1)[:, None]))
+    # The position of a keypoint that is not visible means little.
+    weights = wanted[..., 2].clip(1e-6, 1)
+    return np.asarray((each * weights).sum(axis=1) / weights.sum(axis=1))
 
 
 def polygon_iou(first: Array, second: Array) -> Array:
@@ -30,14 +40,18 @@ def polygon_iou(first: Array, second: Array) -> Array:
     near = ((one[..., :2] < other[..., 2:]) & (other[..., :2] < one[..., 2:])).all(axis=2)
     rows, columns = np.nonzero(near)
     ious = np.zeros(near.shape)
-    if len(rows):
-        origin = second[columns].mean(axis=1, keepdims=True, dtype=np.float64)
-        # A shared edge would be counted twice, so one side is made slightly smaller.
-        left, right = _clockwise(first[rows] - origin), _clockwise(second[columns] - origin) * _SHRINK
-        areas = _signed_areas(left), _signed_areas(right)
-        shared = (_area_along(left, right) + _area_along(right, left)).clip(0, np.minimum(*areas))
-        ious[rows, columns] = shared / np.maximum(sum(areas) - shared, 1e-12)
+    ious[rows, columns] = paired_polygon_iou(first[rows], second[columns])
     return ious
+
+
+def paired_polygon_iou(first: Array, second: Array) -> Array:
+    """Return the IoU of each convex polygon with the one in the same row."""
+    origin = second.mean(axis=1, keepdims=True, dtype=np.float64)
+    # A shared edge would be counted twice, so one side is made slightly smaller.
+    left, right = _clockwise(first - origin), _clockwise(second - origin) * _SHRINK
+    areas = _signed_areas(left), _signed_areas(right)
+    shared = (_area_along(left, right) + _area_along(right, left)).clip(0, np.minimum(*areas))
+    return np.asarray(shared / np.maximum(sum(areas) - shared, 1e-12))
 
 
 def _area_along(polygons: Array, windows: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from quantrt.console import count
 from quantrt.tensors import Array
 from quantrt.vision.draw import draw_boxes, draw_keypoints, draw_legend, draw_polygons, tint
-from quantrt.vision.geometry import polygon_iou
+from quantrt.vision.geometry import keypoint_similarity, paired_polygon_iou, polygon_iou
 from quantrt.vision.images import Size
 from quantrt.vision.masks import encode_classes, label_png
 from quantrt.vision.preprocess import Framing
@@ -142,6 +142,10 @@ class Detections(Result):
     def overlaps(self, other: "Detections") -> Array:
         """Return the IoU of each box with each box of `other`, as [n, m]."""
         return paired_iou(self.boxes_xyxy[:, None], other.boxes_xyxy[None])
+
+    def misplacement(self, other: "Detections") -> Array:
+        """Return a squared error of position for each detection against the same row of `other`."""
+        return np.asarray((1 - paired_iou(self.boxes_xyxy, other.boxes_xyxy)) ** 2)
 
     def in_image(self, framing: Framing) -> "Detections":
         """Map the detections from the pixels of the model's input to those of the image."""
@@ -313,6 +317,13 @@ class Poses(Detections):
         surest = keypoints[..., 2:].argmax(axis=0, keepdims=True)
         return replace(super()._joined(pieces), keypoints=np.take_along_axis(keypoints, surest, axis=0))
 
+    def misplacement(self, other: Detections) -> Array:
+        assert isinstance(other, Poses)
+        # 1 - OKS already grows with the square of the distance, and ten times as fast as (1 - IoU) squared.
+        moved = (1 - keypoint_similarity(self.keypoints, other.keypoints, self.boxes_xyxy)) / 10
+        rescored = np.square(self.keypoints[..., 2] - other.keypoints[..., 2]).mean(axis=1)
+        return np.asarray(super().misplacement(other) + moved + rescored)
+
     def in_image(self, framing: Framing) -> "Poses":
         keypoints = np.nan_to_num(self.keypoints)
         keypoints[..., :2] = _points_in_image(keypoints[..., :2], framing).clip(0, framing.image_hw[::-1])
@@ -357,6 +368,10 @@ class RotatedBoxes(Detections):
         if isinstance(other, RotatedBoxes):
             return polygon_iou(self.corners, other.corners)
         return super().overlaps(other)
+
+    def misplacement(self, other: Detections) -> Array:
+        assert isinstance(other, RotatedBoxes)
+        return np.asarray((1 - paired_polygon_iou(self.corners, other.corners)) ** 2)
 
     def in_image(self, framing: Framing) -> "RotatedBoxes":
         corners = _points_in_image(np.nan_to_num(self.corners, posinf=0, neginf=0), framing)

@@ -13,15 +13,22 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from engine_builder.evaluate.labels.classes import match_classes
 from engine_builder.evaluate.labels.data import IMAGE_FOLDERS, GroundTruth, absolute, common_folder
-from engine_builder.evaluate.labels.orientation import label_orientation, orient_boxes
+from engine_builder.evaluate.labels.orientation import (
+    Orientation,
+    label_orientation,
+    orient_boxes,
+    orient_points,
+)
 from engine_builder.evaluate.labels.outlines import outline_masks
 from quantrt.console import count
 from quantrt.errors import InputError, describe_invalid
 from quantrt.files import read_text
+from quantrt.tensors import Array
 from quantrt.vision.tasks.average_precision import Objects
 
 _MAX_BYTES = 1 << 30
-_OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_", ".")
+_POSES = "person_keypoints_"
+_OTHER_TASKS = ("captions_", _POSES, "panoptic_", "stuff_", "image_info_", ".")
 
 _Side = Annotated[float, Field(ge=0)]
 
@@ -46,6 +53,8 @@ class _Annotation(_Record):
     bbox: tuple[float, float, _Side, _Side]
     iscrowd: bool | None = False
     segmentation: Any = None  # Checked only if the model gives masks.
+    keypoints: Any = None  # Checked only if the model gives keypoints, like the next.
+    area: Any = None
 
 
 class _Category(_Record):
@@ -59,15 +68,20 @@ class _File(_Record):
     categories: list[_Category]
 
 
-def find_coco(folders: Sequence[Path], pictures: Sequence[Path]) -> Path | None:
-    """Find the one COCO file in `folders` or their annotations/ that lists any of the images."""
+def find_coco(folders: Sequence[Path], pictures: Sequence[Path], *, poses: bool = False) -> Path | None:
+    """Find the one COCO file in `folders` or their annotations/ that lists any of the images.
+
+    With `poses`, COCO's file of keypoints is preferred to its file of boxes.
+    """
     names = {part.lower() for part in common_folder(pictures).parts[-2:]} - set(IMAGE_FOLDERS)
     files = [
         file
         for folder in dict.fromkeys(place for folder in folders for place in (folder, folder / "annotations"))
         for file in sorted(folder.glob("*.[jJ][sS][oO][nN]"))
-        if file.is_file() and not file.name.startswith(_OTHER_TASKS)
+        if file.is_file()
     ]
+    preferred = [file for file in files if poses and file.name.startswith(_POSES)]
+    files = preferred or [file for file in files if not file.name.startswith(_OTHER_TASKS)]
     # Try files named after the split first, to avoid parsing the other splits.
     for group in ([file for file in files if names & set(file.stem.lower().split("_"))], files):
         found = [file for file in group if _looks_like_coco(file) and _records(_parse(file), pictures, file)]
@@ -79,7 +93,13 @@ def find_coco(folders: Sequence[Path], pictures: Sequence[Path]) -> Path | None:
 
 
 def read_coco(
-    path: Path, pictures: Sequence[Path], labels: Sequence[str], notes: list[str], *, subsampled: bool = False
+    path: Path,
+    pictures: Sequence[Path],
+    labels: Sequence[str],
+    notes: list[str],
+    *,
+    subsampled: bool = False,
+    keypoints: int = 0,
 ) -> GroundTruth[Objects]:
     """Read the boxes of the given images from a COCO file. Appends to `notes`."""
     file = _parse(path)
@@ -106,11 +126,40 @@ def read_coco(
             np.array([classes[each.category_id] for each in own], int),
             np.array([bool(each.iscrowd) for each in own], bool),
             masks=partial(outline_masks, [each.segmentation for each in own], labelled_hw, path, turn),
+            **(_poses(own, keypoints, path, turn, shown_hw) if keypoints else {}),
+            corners=_corners(own, turn, shown_hw),
         )
 
     return GroundTruth(
         "COCO JSON", path, {image_path: partial(objects, image_path) for image_path in records}
     )
+
+
+def _poses(
+    own: Sequence[_Annotation], keypoints: int, path: Path, turn: Orientation, shown_hw: tuple[int, int]
+) -> dict[str, Any]:
+    """Return the `keypoints` and `areas` of `Objects`."""
+    try:
+        poses = np.array([each.keypoints or [0] * 3 * keypoints for each in own], float).reshape(
+            len(own), keypoints, 3
+        )
+        areas = np.array([each.area or 0 for each in own], float).reshape(len(own))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"In '{path}', an annotation does not have x, y and visibility for the model's "
+            f"{count(keypoints, 'keypoint')} and a number as its area. Give labels that fit the model."
+        ) from error
+    poses[..., :2] = orient_points(poses[..., :2], turn, shown_hw)
+    return {"keypoints": poses, "areas": areas}
+
+
+def _corners(own: Sequence[_Annotation], turn: Orientation, shown_hw: tuple[int, int]) -> Array | None:
+    """Return the corners if every segmentation is one polygon of four points, as a rotated box is written."""
+    try:
+        polygons = np.array([each.segmentation for each in own], float).reshape(len(own), 4, 2)
+    except (TypeError, ValueError):
+        return None
+    return orient_points(polygons, turn, shown_hw)
 
 
 def _looks_like_coco(path: Path) -> bool:

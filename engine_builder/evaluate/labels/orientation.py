@@ -45,10 +45,13 @@ def label_orientation(
 
 
 def orient_boxes(boxes_xyxy: Array, turn: Orientation, shown_hw: tuple[int, int]) -> Array:
+    return np.sort(orient_points(boxes_xyxy.reshape(-1, 2, 2), turn, shown_hw), axis=1).reshape(-1, 4)
+
+
+def orient_points(points_xy: Array, turn: Orientation, shown_hw: tuple[int, int]) -> Array:
     swap, *mirrors = turn
-    corners = boxes_xyxy.reshape(-1, 2, 2)[..., :: -1 if swap else 1]
-    corners = np.where(mirrors, np.array(shown_hw[::-1]) - corners, corners)
-    return np.sort(corners, axis=1).reshape(-1, 4)
+    points = points_xy[..., :: -1 if swap else 1]
+    return np.where(mirrors, np.array(shown_hw[::-1]) - points, points)
 
 
 def orient_mask(mask: Array, turn: Orientation) -> Array:

@@ -34,6 +34,7 @@ class _Query(NamedTuple):
     given: Path | None
     labels: Sequence[str]
     subsampled: bool
+    keypoints: int
 
 
 class _Reader(NamedTuple):
@@ -61,7 +62,14 @@ def find_ground_truth(
         return None
     reader, query = (
         _READERS[task.annotations],
-        _Query(data, pictures, given, pipeline.spec.labels, subsampled),
+        _Query(
+            data,
+            pictures,
+            given,
+            pipeline.spec.labels,
+            subsampled,
+            getattr(pipeline.spec.decoder, "keypoints", 0),
+        ),
     )
     truth, wanted = reader.read(query, notes), reader.formats
     if truth is None and given:
@@ -74,25 +82,31 @@ def find_ground_truth(
 
 
 def _read_boxes(query: _Query, notes: list[str]) -> GroundTruth[Any] | None:
-    data, images, given, labels, subsampled = query
+    data, images, given, labels, subsampled, keypoints = query
     names_file = data if data.suffix.lower() in YAML_SUFFIXES else None
-    if names_file and not given and (truth := read_yolo(None, images, labels, notes, names_file)):
+    if names_file and not given and (truth := read_yolo(None, images, labels, notes, names_file, keypoints)):
         return truth
-    file = given if given and not given.is_dir() else find_coco(_near(data, images, given), images)
+    file = (
+        given
+        if given and not given.is_dir()
+        else find_coco(_near(data, images, given), images, poses=keypoints > 0)
+    )
     if file:
-        return read_coco(file, images, labels, notes, subsampled=subsampled)
-    return read_yolo(given, images, labels, notes, names_file) or read_voc(given, images, labels, notes)
+        return read_coco(file, images, labels, notes, subsampled=subsampled, keypoints=keypoints)
+    return read_yolo(given, images, labels, notes, names_file, keypoints) or read_voc(
+        given, images, labels, notes
+    )
 
 
 def _read_masks(query: _Query, notes: list[str]) -> GroundTruth[Any] | None:
-    _, images, given, labels, _ = query
+    _, images, given, labels, *_ = query
     if given and not given.is_dir():
         raise InputError(f"A segmenter is scored on masks. Give --labels a folder of PNGs, not '{given}'.")
     return read_masks(given, images, labels, notes)
 
 
 def _read_classes(query: _Query, notes: list[str]) -> GroundTruth[Any] | None:
-    _, images, given, labels, _ = query
+    _, images, given, labels, *_ = query
     if given and not given.is_dir():
         raise InputError(
             f"A classifier is scored on class folders. Give --labels their parent, not '{given}'."

@@ -12,6 +12,8 @@ MEANINGS = {
     "box_iou": "Mean IoU of matched boxes",
     "score_drift": "Score change of matched boxes",
     "mask_iou": "Mean IoU of the masks of matched boxes",
+    "keypoint_oks": "Mean similarity (OKS) of the keypoints of matched boxes",
+    "keypoint_score_error": "Mean score change of the keypoints of matched boxes",
     "top1_agreement": "Share of images with the same top-1 class, weighted by its margin",
     "top1_unweighted": "Share of images with the same top-1 class",
     "top_score_error": "Score change of the top-1 class",

@@ -1,7 +1,7 @@
 """Output distortion against a reference graph, as a noise-to-signal power ratio."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -70,12 +70,12 @@ class Distortion:
 def _partners(wanted: Detections, found: Detections) -> Detections:
     """Match each wanted box to the nearest of its class, with a score of 0 if none overlaps it."""
     if not len(found):
-        return Detections(wanted.boxes_xyxy, 0 * wanted.scores, wanted.class_ids)
+        return replace(wanted, scores=0 * wanted.scores)
     overlaps = paired_iou(wanted.boxes_xyxy[:, None], found.boxes_xyxy[None])
     overlaps = overlaps * (wanted.class_ids[:, None] == found.class_ids[None])
     rows = (overlaps - np.abs(wanted.scores[:, None] - found.scores[None])).argmax(axis=1)
     near = overlaps[np.arange(len(rows)), rows] > 0
-    return Detections(found.boxes_xyxy[rows], found.scores[rows] * near, found.class_ids[rows])
+    return replace(found[rows], scores=found.scores[rows] * near)
 
 
 def _thinned(values: Array) -> Array:
@@ -102,5 +102,5 @@ def _noise_ratio(pairs: list[tuple[Array, Array]]) -> float:
 
 
 def _box_error(wanted: Detections, found: Detections) -> float:
-    misplaced = (1 - paired_iou(wanted.boxes_xyxy, found.boxes_xyxy)) ** 2
+    misplaced = wanted.misplacement(found)
     return float(np.sum((wanted.scores - found.scores) ** 2 + _OVERLAP_WEIGHT * wanted.scores**2 * misplaced))

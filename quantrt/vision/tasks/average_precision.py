@@ -8,18 +8,24 @@ import io
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 
 from quantrt.tensors import Array
+from quantrt.vision.geometry import MASK_SHARE_OF_BOX, polygon_iou
 from quantrt.vision.results import Detections
 
 MAX_BOXES = 100
+_MAX_POSES = 20
 _RECALLS = np.linspace(0, 1, 101)
 
 # A mask as pycocotools encodes it.
 Rle = dict[str, Any]
+# An attribute of both the objects and the results, and the prefix of its scores' names.
+Points = Literal["keypoints", "corners"]
+_PREFIXES = {"keypoints": "keypoint_", "corners": "rotated_"}
 
 
 def to_rle(mask: Array) -> Rle:
@@ -38,21 +44,34 @@ class Objects:
     crowd: Array
     # Returns a mask for each object, or None if one has none. Lazy, since most models give no masks.
     masks: Callable[[], list[Rle] | None] | None = None
+    # The rest are None unless the labels have them.
+    keypoints: Array | None = None  # [n, keypoints, 3] of x, y, and 0 if the point is not labelled.
+    areas: Array | None = None  # Of the masks, or 0 where that is unknown.
+    corners: Array | None = None  # [n, 4, 2] of rotated boxes.
 
 
 class AveragePrecision:
-    """Box mAP, and mask mAP too if `masks` holds each image's true masks and each image's found masks."""
+    """Box mAP, and mask mAP too if `masks` holds each image's true masks and each image's found masks.
+
+    With `points`, the first and main score is that of the keypoints or the rotated boxes.
+    """
 
     def __init__(
         self,
         truths: Sequence[Objects],
         results: Sequence[Detections],
         masks: tuple[Sequence[list[Rle]], Sequence[list[Rle]]] | None = None,
+        points: Points | None = None,
     ) -> None:
         self._images = len(truths)
         self._classes = {"": _by_class(_match(truths, results))}
         if masks:
             self._classes["mask_"] = _by_class(_match(truths, results, masks))
+        if points:
+            self._classes = {
+                _PREFIXES[points]: _by_class(_match(truths, results, points=points)),
+                **self._classes,
+            }
 
     def __call__(self, weights: Array) -> dict[str, Array]:
         """Compute mAP for each row of `weights`, which says how often each image counts."""
@@ -66,11 +85,11 @@ class AveragePrecision:
         return scores
 
     def by_class(self) -> dict[int, float]:
-        """Return the box AP of each class that has an object."""
+        """Return the main AP of each class that has an object."""
         once = np.ones((1, self._images), np.int64)
         return {
             class_id: float(each.average_precision(once).mean())
-            for class_id, each in self._classes[""].items()
+            for class_id, each in next(iter(self._classes.values())).items()
             if each.objects.any()
         }
 
@@ -115,6 +134,7 @@ def _match(
     truths: Sequence[Objects],
     results: Sequence[Detections],
     masks: tuple[Sequence[list[Rle]], Sequence[list[Rle]]] | None = None,
+    points: Points | None = None,
 ) -> list[dict[str, Any]]:
     from pycocotools.cocoeval import COCOeval  # A server never scores, and need not load it.
 
@@ -127,13 +147,43 @@ def _match(
             dataset.dataset["images"][annotation["image_id"]].update(
                 height=mask["size"][0], width=mask["size"][1]
             )
+    if points:
+        for dataset, images in ((wanted, truths), (found, results)):
+            rows = (row for each in images if len(each.class_ids) for row in getattr(each, points))
+            for annotation, row in zip(dataset.dataset["annotations"], rows, strict=True):
+                annotation[points] = row.ravel()
     with contextlib.redirect_stdout(io.StringIO()):
         wanted.createIndex()
         found.createIndex()
         judge = COCOeval(wanted, found, "segm" if masks else "bbox")
         judge.params.areaRng, judge.params.maxDets = [[0, np.inf]], [MAX_BOXES]
+        if points == "keypoints":
+            _compare_keypoints(judge, truths)
+        elif points == "corners":
+            judge.computeIoU = partial(_rotated_overlaps, judge)
         judge.evaluate()
     return [match for match in judge.evalImgs if match]
+
+
+def _compare_keypoints(judge: Any, truths: Sequence[Objects]) -> None:
+    from pycocotools.cocoeval import Params
+
+    wanted = judge.cocoGt.dataset["annotations"]
+    areas = [np.zeros(len(each.crowd)) if each.areas is None else each.areas for each in truths]
+    for annotation, area in zip(wanted, np.concatenate(areas), strict=True):
+        annotation["area"] = area or MASK_SHARE_OF_BOX * annotation["area"]
+        annotation["num_keypoints"] = np.count_nonzero(annotation["keypoints"][2::3])
+    count, sigmas = len(wanted[0]["keypoints"]) // 3, Params("keypoints").kpt_oks_sigmas
+    judge.params.iouType, judge.params.maxDets = "keypoints", [_MAX_POSES]
+    # Only COCO's 17 have measured tolerances. Other sets get Ultralytics' default.
+    judge.params.kpt_oks_sigmas = sigmas if count == len(sigmas) else np.full(count, 1 / count)
+
+
+def _rotated_overlaps(judge: Any, image: int, class_id: int) -> Array:
+    """Stand in for pycocotools' `computeIoU`, whose rows are the best detections in order."""
+    found = sorted(judge._dts[image, class_id], key=lambda each: -each["score"])[:MAX_BOXES]
+    sides = found, judge._gts[image, class_id]
+    return polygon_iou(*(np.reshape([each["corners"] for each in side], (-1, 4, 2)) for side in sides))
 
 
 def _dataset(images: Sequence[tuple[Array, Array, Array]], last_column: str) -> Any:

@@ -8,17 +8,15 @@ import numpy as np
 from quantrt.tensors import Array
 from quantrt.vision.decoders import Decoder
 from quantrt.vision.decoders.keypoints import CellsPose, RowsPose, WithKeypoints, YoloV8Pose
+from quantrt.vision.geometry import keypoint_similarity
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Detections, Poses
-from quantrt.vision.tasks.base import Agreement
+from quantrt.vision.tasks.average_precision import AveragePrecision, Objects
+from quantrt.vision.tasks.base import Agreement, Metric
 from quantrt.vision.tasks.detection import BoxAgreement, DetectionTask, score_threshold_of
 from quantrt.vision.tasks.findings import Findings, PoseFindings
 
 _SAME_OBJECT_IOU = 0.5
-# The gate gives every keypoint one tolerance, between COCO's for an eye (0.025) and for a hip (0.107).
-_SIGMA = 0.05
-# COCO scales its tolerance by the area of a person's mask, which is about this share of the box.
-_AREA_SHARE = 0.53
 
 
 class PoseTask(DetectionTask):
@@ -32,6 +30,13 @@ class PoseTask(DetectionTask):
 
     def agreement(self, decoder: Decoder) -> Agreement:
         return PoseAgreement(score_threshold_of(decoder))
+
+    def metric(self, images: Sequence[tuple[Objects, Detections]]) -> Metric | None:
+        """Score the boxes, and the keypoints too if any are labelled."""
+        truths = [objects for objects, _ in images]
+        if not any(each.keypoints is not None and each.keypoints[~each.crowd, :, 2].any() for each in truths):
+            return super().metric(images)
+        return AveragePrecision(truths, [found for _, found in images], points="keypoints")
 
 
 @dataclass
@@ -49,14 +54,14 @@ class PoseAgreement(BoxAgreement):
         if not len(rows):
             return difference
         wanted, found = served.keypoints[rows], bundle.keypoints[overlaps[rows].argmax(axis=1)]
-        areas = _AREA_SHARE * (served.boxes_xyxy[rows, 2:] - served.boxes_xyxy[rows, :2]).prod(axis=1)
-        squares = np.square(wanted[..., :2] - found[..., :2]).sum(axis=2)
-        each = np.exp(-squares / (8 * _SIGMA**2 * areas[:, None]))
-        # The position of a keypoint that the source cannot see means little.
-        similarities = np.average(each, axis=1, weights=wanted[..., 2].clip(1e-6, 1))
+        similarities = keypoint_similarity(wanted, found, served.boxes_xyxy[rows])
         self._similarities += similarities.tolist()
         self._score_errors += np.abs(wanted[..., 2] - found[..., 2]).mean(axis=1).tolist()
         return difference + float(np.sum(1 - similarities))
+
+    def images_behind(self) -> dict[str, int]:
+        counts = super().images_behind()
+        return counts | dict.fromkeys(("keypoint_oks", "keypoint_score_error"), counts["box_iou"])
 
     def measures(self) -> dict[str, float]:
         return {

@@ -1,5 +1,7 @@
 """Detectors that take the image's size as another input, on every path that feeds them."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -13,6 +15,8 @@ from quantrt import load
 from quantrt.errors import InputError
 from quantrt.options import EngineChoice, Precision
 from quantrt.runtime.tensorrt.options import EngineOptions
+from tests.commands import quantrt
+from tests.doubles.machines import pretend_gpu, require_pycuda
 from tests.graphs import model_of
 
 BOX = np.array([0.25, 0.5, 0.75, 1.0])
@@ -85,6 +89,18 @@ def test_the_image_engine_takes_only_pixels_and_still_batches(bundle):
     assert serving.batches and list(serving.profile) == ["pixels"]
     for name, values in Runner(serving.graph)({"pixels": pixels}).items():
         np.testing.assert_allclose(values, wanted[name], rtol=1e-5)
+
+
+def test_tensorrt_gives_the_same_box(bundle, scene_folder, tmp_path):
+    require_pycuda()
+    flags = [scene_folder / "00.jpg", "--backend", "tensorrt", "--json"]
+    done = quantrt("predict", bundle.path, *flags, env=pretend_gpu(tmp_path, "10.3"))
+    (reply,) = json.loads(done.stdout)["results"]
+    assert reply["backend"] == "tensorrt"
+    assert (
+        reply["detections"][0]["box"]
+        == (BOX * [reply["image"][side] for side in ("width", "height") * 2]).tolist()
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+from engine_builder.quantize.recovery.distortion import Distortion
 from quantrt.cli.demo.processes import request, request_json, running_server
 from quantrt.errors import InputError
 from quantrt.spec.ultralytics import drafts_from_metadata
 from quantrt.vision.preprocess import Preprocess, frame
+from tests.graphs import graph_of
 from tests.quantrt.vision.test_box_decoders import INPUT_HW, RESIZES
-from tests.quantrt.vision.test_families_end_to_end import bundle_giving, judged
+from tests.quantrt.vision.test_families_end_to_end import bundle_giving, giving, judged, pipeline_of
 from tests.quantrt.vision.test_more_box_decoders import corners, preset
 
 IMAGE_HW = (270, 500)
@@ -124,6 +126,24 @@ def test_the_drawing_shows_them_at_any_size_and_nothing_if_nothing_is_found(name
 )
 def test_the_gate_fails_wrong_keypoints_and_angles_in_right_boxes(name, source, bundle, failed):
     assert judged(name, [(source, bundle)] * 32) == ("fail" if failed else "pass", failed)
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "bundle"),
+    [
+        ("yolov8-pose", pose(), pose(POINTS + np.array([6, 0, 0]))),
+        (
+            "yolo-end2end-pose",
+            *(by_row([*corners(*BOX), 0.9, 0, *(POINTS + x * np.eye(3)[0]).ravel()]) for x in (0, 6)),
+        ),
+        ("yolov8-obb", turned(0.7), turned(-0.7)),
+    ],
+)
+def test_recovery_sees_wrong_keypoints_and_angles_in_right_boxes(name, source, bundle):
+    wanted, found = (graph_of(text, **constants) for text, constants in map(giving, (source, bundle)))
+    samples = [{"x": np.zeros((1, 3, *INPUT_HW), np.float32)}] * 2
+    distortion = Distortion(wanted, samples, pipeline_of(name, 1))
+    assert distortion(wanted) < 1e-9 and distortion(found) > 0.03
 
 
 @pytest.mark.parametrize(
