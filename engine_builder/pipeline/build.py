@@ -144,7 +144,15 @@ def _write_graphs(
             warn_of_gaps(graph, scales, solution.plan.float_layers)
     for target in targets:
         write_target(
-            folder, target, options.precision, (graph, conversion.portable), scales, prepared.log.probes[0]
+            folder,
+            target,
+            options.precision,
+            (graph, conversion.portable),
+            scales,
+            prepared.log.probes[0],
+            prepared.pipeline.spec if prepared.pipeline else None,
+            prepared.outputs,
+            keep_feeds=options.probe,
         )
     return [target.value for target in targets]
 

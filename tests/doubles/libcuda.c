@@ -166,6 +166,7 @@ int cuCtxPopCurrent_v2(void **c) { NEED_CONTEXT; depth--; pushed--; if (c) *c = 
 int cuCtxSetCurrent(void *c) { NEED_INIT; if (depth) cuCtxPopCurrent_v2(NULL); return c ? cuCtxPushCurrent_v2(c) : OK; }
 int cuCtxGetCurrent(void **c) { NEED_INIT; *c = depth ? stack[depth - 1] : NULL; return OK; }
 int cuCtxCreate_v2(void **c, unsigned flags, int d) { NEED_INIT; return cuCtxPushCurrent_v2(*c = malloc(1)); }
+int cuCtxCreate_v4(void **c, void *options, unsigned flags, int d) { return cuCtxCreate_v2(c, flags, d); }
 int cuCtxDetach(void *c) { return cuCtxPopCurrent_v2(NULL); }
 int cuCtxGetDevice(int *d) { NEED_CONTEXT; *d = 0; return OK; }
 

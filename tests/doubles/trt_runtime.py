@@ -63,6 +63,11 @@ def _profiles(plan):
     return [plan["profile"], *plan.get("other_profiles", ())]
 
 
+class Logger:
+    def __init__(self, min_severity):
+        pass
+
+
 class Runtime:
     def __init__(self, logger):
         self._logger = logger
@@ -97,6 +102,21 @@ class ICudaEngine:
     num_io_tensors = property(lambda self: len(self._plan["types"]))
     num_optimization_profiles = property(lambda self: len(_profiles(self._plan)))
     device_memory_size = device_memory_size_v2 = property(lambda self: ACTIVATION_BYTES)
+
+    # The interface of TensorRT 7 and 8.
+    num_bindings = num_io_tensors
+
+    def get_binding_name(self, index):
+        return self.get_tensor_name(index)
+
+    def binding_is_input(self, index):
+        return self.get_tensor_name(index) in self._plan["inputs"]
+
+    def get_binding_shape(self, index):
+        return self.get_tensor_shape(self.get_tensor_name(index))
+
+    def get_binding_dtype(self, index):
+        return self.get_tensor_dtype(self.get_tensor_name(index))
 
     def get_tensor_name(self, index):
         return sorted(self._plan["types"])[index]  # Not the model's order, which nothing promises.
@@ -144,7 +164,7 @@ class ICudaEngine:
             "session": self._session,
             "profile": 0,
             "memory": 0 if is_user_managed else None,
-            "shapes": {},
+            "shapes": {} if dynamic else {n: tuple(self._plan["shapes"][n]) for n in self._plan["inputs"]},
             "addresses": {},
             "kernels": [],
             "warm": False,
@@ -182,6 +202,10 @@ class IExecutionContext:
     def set_tensor_address(self, name, memory):
         self._addresses[name] = memory
         return not fails("set_tensor_address", self._logger)
+
+    def execute_async_v2(self, bindings, stream_handle):
+        self._addresses = dict(zip(sorted(self._plan["types"]), bindings, strict=True))
+        return self.execute_async_v3(stream_handle)
 
     def execute_async_v3(self, stream_handle):
         if fails("execute_async_v3", self._logger):

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from engine_builder.ir.edit import optional_input, tensors_read, values_of
-from quantrt.tensors import Tensors
+from quantrt.tensors import Shape, Tensors
 
 
 def ranked_outputs(graph: gs.Graph) -> dict[str, int]:
@@ -26,9 +26,12 @@ def ranked_outputs(graph: gs.Graph) -> dict[str, int]:
 
 
 def sorted_rows(outputs: Tensors, ranked: Mapping[str, int]) -> Tensors:
-    """Sort each ranked output along its axis of length K, or else its longest. Columns stay apart."""
-    result = dict(outputs)
-    for name, k in ranked.items():
-        if shape := outputs[name].shape:
-            result[name] = np.sort(outputs[name], axis=shape.index(k if k in shape else max(shape)))
-    return result
+    """Sort each ranked output along its rows. Columns stay apart."""
+    return outputs | {
+        name: np.sort(outputs[name], row_axis(outputs[name].shape, k)) for name, k in ranked.items()
+    }
+
+
+def row_axis(shape: Shape, k: int) -> int | None:
+    """Return the axis of length K, or else the longest. A scalar has none."""
+    return shape.index(k if k in shape else max(shape)) if shape else None

@@ -11,7 +11,7 @@ from quantrt.errors import MachineError
 
 def doctor(
     run_self_test: Annotated[
-        bool, Option("--self-test", help="Also build, run and compare engines of the two sample models.")
+        bool, Option("--self-test", help="Also build, check, tune and serve the two sample models.")
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -27,5 +27,7 @@ def doctor(
         say_json(report.model_dump())
     else:
         say(str(report))
+        if run_self_test:
+            say("\nPaste everything above into a bug report, or to tell us that this machine works.")
     if any(fault.blocking for fault in report.faults):
         raise Exit(MachineError.exit_status)

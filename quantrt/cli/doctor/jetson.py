@@ -43,7 +43,7 @@ def _check_release(report: DoctorReport) -> None:
         report.fault(
             f"JetPack {jetpack} has its TensorRT for an older Python than quantrt needs.",
             f"On any other machine, run 'quantrt build ... --target {target}'. Copy the bundle here, "
-            f"and run targets/{target}/build-engine.sh.",
+            f"and run targets/{target}/build-engine.sh --fastest.",
             blocking=False,
         )
 

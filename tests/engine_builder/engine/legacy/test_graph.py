@@ -96,11 +96,10 @@ def assert_jetpack_4_4_is_served(out, **options):
     options |= {"engine": EngineChoice.NONE, "effort": Effort.FAST, "gate": False, "max_samples": 8}
     bundle = build_bundle(BuildOptions(out=out, targets=["JetPack 4.4"], **options)).bundle
     folder = out / "targets" / "jetpack4.4"
-    assert sorted(path.name for path in folder.iterdir()) == [
-        "build-engine.sh",
-        "calibration.cache",
-        "float.onnx",
-    ]
+    assert {path.name for path in folder.iterdir()} - {"labels.txt"} == {
+        *("build-engine.sh", "calibration.cache", "float.onnx"),
+        *("probe.npz", "run.py", "spec.json"),
+    }
     onnx.checker.check_model(folder / "float.onnx", full_check=True)
     graph, cache = load_graph(folder / "float.onnx"), read_cache(folder)
     assert_fits_tensorrt_7(graph)

@@ -106,7 +106,7 @@ def test_a_tensorrt_that_imports_but_cannot_run_here_is_a_fault(tmp_path, versio
     assert problem in fault["problem"] and fault["fix"].endswith(f"pip install '.[{extra}]'")
 
 
-def test_the_self_test_builds_runs_and_compares_both_samples(tmp_path):
+def test_the_self_test_builds_tunes_and_serves_both_samples(tmp_path):
     require_pycuda()
     facts = json.loads(quantrt("doctor", "--self-test", "--json", env=pretend_gpu(tmp_path, "11.4")).stdout)[
         "facts"
@@ -116,3 +116,6 @@ def test_the_self_test_builds_runs_and_compares_both_samples(tmp_path):
     for sample in ("Sample detector", "Sample segmenter"):
         assert "dB from ONNX Runtime" in facts[sample]
         assert "on TensorRT 11.4" in facts[f"{sample}, run"]
+        assert facts[f"{sample}, batch"] == "8 images give what each gives alone"
+        assert "none failed" in facts[f"{sample}, served"]
+    assert sum("chosen" in line for name, line in facts.items() if name.startswith("Tune detector")) == 1
