@@ -107,6 +107,7 @@ static int copy(void *dst, const void *src, size_t n, Stream *stream) {
 int double_launch(Stream *stream, int (*kernel)(void)) { return enqueue(stream, (Work){.kernel = kernel}); }
 int double_is_capturing(Stream *stream) { return stream->capturing; }
 void double_delay(int ms) { clock_ms += ms; }
+void double_pass_time(int ms) { clock_ms += ms; }
 int double_copies(void) { return copies; }
 int double_graph_launches(void) { return graph_launches; }
 int double_holds(const void *address, size_t n) { return in_bounds(address, n); }

@@ -66,7 +66,10 @@ class Builder:
         return self._new("IOptimizationProfile", shapes={})
 
     def build_serialized_network(self, network, config):
-        if fails("build_serialized_network", self._logger):
+        in_int8 = sum(datatype == "Int8" for _, datatype in network._kernels)
+        explicit = f"int8:{in_int8}" if in_int8 else "float"
+        kind = "implicit" if getattr(config, "int8_calibrator", None) else explicit
+        if fails("build_serialized_network", self._logger, kind):
             return None
         flags = sorted(flag.name for flag in config._set)
         profile = config._profiles[0]._shapes if config._profiles else {}
@@ -88,6 +91,7 @@ class Builder:
         plan = {
             "built_by": [self._trt.__name__, self._trt.__version__],
             "model": base64.b64encode(network._model).decode(),
+            "kind": kind,
             "flags": flags,
             "profile": profile,
             "other_profiles": [one._shapes for one in config._profiles[1:]],

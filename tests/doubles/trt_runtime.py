@@ -16,7 +16,7 @@ import weakref
 import numpy as np
 
 from tests.doubles import trt_cupy
-from tests.doubles.trt_faults import fails
+from tests.doubles.trt_faults import fails, scripted
 
 _ILLEGAL_ADDRESS = 700
 ACTIVATION_BYTES = 1 << 20
@@ -240,7 +240,9 @@ class IExecutionContext:
         return self._config and self._config()
 
     def _compute(self, shapes, addresses):
-        fault = os.environ.get("FAKE_TENSORRT_FAULT")
+        fault, script = os.environ.get("FAKE_TENSORRT_FAULT"), scripted(self._plan.get("kind"))
+        if "ms" in script:
+            cuda_double().double_pass_time(script["ms"] - 1)  # Reaching the next event takes one.
         LAUNCHES.append((self._profile, shapes))
         if shapes != self._shapes or addresses != self._addresses:  # A graph holds its context's old state.
             return _ILLEGAL_ADDRESS
@@ -255,6 +257,7 @@ class IExecutionContext:
         try:
             feeds = {name: self._device_array(name, shape, addresses) for name, shape in shapes.items()}
             for name, array in self._run(feeds).items():
+                array = array * script.get("gain", 1) if array.dtype.kind == "f" else array
                 if fault == "kernel:shuffled" and array.shape[-1] == 4:  # Boxes part from their scores.
                     array = np.roll(array, 1, axis=-2)
                 self._device_array(name, array.shape, addresses)[...] = (
