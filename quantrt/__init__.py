@@ -115,6 +115,7 @@ def build(
     min_sqnr: float | None = None,
     max_samples: int = 1024,
     probe: bool = True,
+    spec_check: bool = True,
 ) -> Bundle:
     """Convert an ONNX model to a bundle, as `quantrt build` does. Each keyword is the flag of that name.
 
@@ -122,7 +123,7 @@ def build(
         model: An ONNX file, float or quantized.
         out: The bundle folder to write.
         calib: Calibration data: a folder of images, a list file, a video, or an .npz or .npy file.
-        preset: The model's family, such as "yolov8".
+        preset: The model's family, such as "yolov8". With images in `calib`, it is searched for by default.
         config: A spec file in TOML, with the pre-processing, decoder and labels.
         precision: "int8", "fp16" or "fp32".
         engine: The TensorRT that builds the engine: "auto", "tensorrt", "rtx" or "none".
@@ -139,6 +140,7 @@ def build(
         min_sqnr: Fail below this signal-to-noise ratio, in dB.
         max_samples: The most calibration samples to use, spread evenly over the data.
         probe: Store two samples in the bundle, to check engines with.
+        spec_check: Refuse a spec whose results cannot be right. Without it, the verdict is "unverified".
 
     Returns:
         The bundle, which `load` accepts.

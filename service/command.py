@@ -68,7 +68,11 @@ MaxBody = Annotated[
 ]
 MaxPixels = Annotated[float, _flag("max-megapixels", "Maximum image size.", min=0.01, max=170)]
 ScaledDecode = Annotated[
-    bool, typer.Option(help="Decode a large JPEG at 1/2, 1/4 or 1/8 size.", envvar="QUANTRT_SCALED_DECODE")
+    bool,
+    typer.Option(
+        help="Follow each spec's scaled_decode, or always decode JPEGs in full.",
+        envvar="QUANTRT_SCALED_DECODE",
+    ),
 ]
 ApiKey = Annotated[
     str | None, _flag("api-key", "API key that clients must send. Prefer the environment variable.")

@@ -55,9 +55,7 @@ def follow(start, servers):
     return url, printed
 
 
-def test_your_own_model_in_three_lines_and_from_python(folder, monkeypatch):
-    # The server equals `predict` exactly only where it too decodes the JPEG at full size.
-    monkeypatch.setenv("QUANTRT_SCALED_DECODE", "false")
+def test_your_own_model_in_three_lines_and_from_python(folder):
     onnx.save(model_of(YOLOX, w=normal(85, 3, 3, 3, spread=0.002), rows=[1, 85, -1]), "yolox.onnx")
 
     with ExitStack() as servers:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from quantrt.cli.flags import JsonFlag, MarkdownFlag, MinSqnrFlag, ThresholdFlag
+from quantrt.cli.flags import JsonFlag, MarkdownFlag, MinSqnrFlag, SpecCheckFlag, ThresholdFlag
 from quantrt.console import say, say_json
 from quantrt.errors import VerdictError
 from quantrt.options import Effort, EngineChoice, Method, Precision, Switch
@@ -27,7 +27,9 @@ def build(
         list[str] | None,
         Option(help="Also write files for building with a board's trtexec, e.g. jetpack4.4."),
     ] = None,
-    preset: Annotated[str | None, Option(help="Model family, e.g. yolov8. See docs/specs.md.")] = None,
+    preset: Annotated[
+        str | None, Option(help="Model family, e.g. yolov8 (default: found on --calib).")
+    ] = None,
     config: Annotated[Path | None, Option(help="TOML spec file: pre-processing, decoder and labels.")] = None,
     precision: Annotated[Precision, Option(help="Engine precision.")] = Precision.INT8,
     engine: Annotated[EngineChoice, Option(help="Which TensorRT builds the engine.")] = EngineChoice.AUTO,
@@ -51,6 +53,7 @@ def build(
     probe: Annotated[bool, Option(help="Store two samples in the bundle, for verifying engines.")] = True,
     as_json: JsonFlag = False,
     markdown: MarkdownFlag = None,
+    spec_check: SpecCheckFlag = Switch.ON,
 ) -> None:
     """Normalize and calibrate a model, and write its bundle and engine."""
     from engine_builder.evaluate.report.markdown import build_markdown, write_markdown
@@ -79,6 +82,7 @@ def build(
             max_samples=max_samples,
             keep_placement=keep_placement,
             probe=probe,
+            spec_check=spec_check is Switch.ON,
         )
     )
     if as_json:

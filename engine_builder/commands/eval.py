@@ -11,12 +11,13 @@ from quantrt.cli.flags import (
     JsonFlag,
     MarkdownFlag,
     MinSqnrFlag,
+    SpecCheckFlag,
     ThreadsFlag,
     ThresholdFlag,
 )
 from quantrt.console import say, say_json
 from quantrt.errors import VerdictError
-from quantrt.options import BackendChoice
+from quantrt.options import BackendChoice, Switch
 
 
 def evaluate(
@@ -51,6 +52,7 @@ def evaluate(
     against_simulation: Annotated[
         bool, Option("--against-simulation", help="Compare the engine with the bundle's own CPU simulation.")
     ] = False,
+    spec_check: SpecCheckFlag = Switch.ON,
 ) -> None:
     """Compare a bundle with its source, and score both where there are labels."""
     from engine_builder.evaluate.report.markdown import evaluation_markdown, write_markdown
@@ -69,6 +71,7 @@ def evaluate(
             threads=threads,
             engine_dir=engine_dir,
             min_score=min_score,
+            spec_check=spec_check is Switch.ON,
             max_drop=max_drop,
             against_simulation=against_simulation,
         )

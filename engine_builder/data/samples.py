@@ -56,19 +56,27 @@ class Samples:
         return len(self.items)
 
     def __iter__(self) -> Iterator[Tensors]:
-        return (sample.feeds for sample in self.in_full())
+        return (sample.feeds for sample in self._read(with_image=False))
 
     def in_full(self) -> Iterator[Sample]:
         """Yield each sample with its name, image and framing. Plain iteration yields only the inputs."""
+        return self._read(with_image=True)
+
+    def _read(self, *, with_image: bool) -> Iterator[Sample]:
         for file, group in itertools.groupby(self.items, key=lambda item: item[0]):
             indexes = [index for _, index in group]
-            for index, content in zip(indexes, file.read(indexes), strict=True):
+            # An image file is decoded by the pipeline, as `predict` and the server decode it.
+            contents = [file.path] * len(indexes) if isinstance(file, ImageFile) else file.read(indexes)
+            for index, content in zip(indexes, contents, strict=True):
                 name = f"{file.path}[{index}]" if len(file) > 1 else str(file.path)
                 if isinstance(content, dict):
                     yield Sample(name, content)
                 elif self.pipeline is not None:
-                    feeds, framing = self.pipeline.prepare(content)
-                    yield Sample(name, feeds, content, framing)
+                    image = self.pipeline.load(content)
+                    feeds, framing = self.pipeline.prepare(image.pixels)
+                    yield Sample(
+                        name, feeds, image.rgb if with_image else None, framing.for_size(image.size_hw)
+                    )
 
     def spread(self, count: int) -> "Samples":
         """Select at most `count` evenly spaced samples."""

@@ -69,6 +69,7 @@ class Normalized:
     model: FloatModel
     # What the result is compared with: the source, with its own rounding, repaired so that it runs.
     reference: gs.Graph
+    repaired: bool = False  # Whether the source's scales or zero points were unusable as they stood.
 
 
 def normalize(
@@ -79,11 +80,11 @@ def normalize(
     refuse_unreadable(graph)
     description = "Replaced an NMS plugin with standard operators, which have no limit on candidates"
     log.step("replace_nms_plugins", description, _LOSSY, replace_nms_plugins(graph), graph)
-    reference = _rewrite_to_qdq(graph, log)
+    reference, valid = _rewrite_to_qdq(graph, log)
     gc.collect()  # Dropped tensors are in cycles, and would hold on to their weights.
     model = _lift(graph, log)
     if any(not grid.step and not grid.run_time for grid in model.grids.values()):
-        reference = graph.copy()  # A source with unusable scales is not a valid reference.
+        reference, valid = graph.copy(), False  # A source with unusable scales is no reference.
     for rewrite, description in _REWRITES_OF_FLOAT:
         log.step(rewrite.__name__, description, _EXACT, rewrite(graph), graph)
     log.step("lower_opset", "Lowered the opset to 17", _EXACT, lower_opset(graph), graph)
@@ -100,11 +101,11 @@ def normalize(
     if not keep_placement:
         description = "Folded BatchNorm and per-channel arithmetic into the weights"
         log.step("fold_channel_arithmetic", description, _EXACT, fold_channel_arithmetic(model), graph)
-    return Normalized(model, reference)
+    return Normalized(model, reference, not valid)
 
 
-def _rewrite_to_qdq(graph: gs.Graph, log: ChangeLog) -> gs.Graph:
-    """Rewrite all quantization as Q/DQ, and return the reference graph. Mutates `graph`.
+def _rewrite_to_qdq(graph: gs.Graph, log: ChangeLog) -> tuple[gs.Graph, bool]:
+    """Rewrite all quantization as Q/DQ in place. Return the reference, and whether the source was valid.
 
     The reference is the unmodified source unless that needed repair, so these passes are checked too.
     """
@@ -118,7 +119,7 @@ def _rewrite_to_qdq(graph: gs.Graph, log: ChangeLog) -> gs.Graph:
     fold_constants(graph)
     reference = source if valid and can_load(source) else graph.copy()
     store_as_integers(reference)
-    return reference
+    return reference, valid
 
 
 def _lift(graph: gs.Graph, log: ChangeLog) -> FloatModel:

@@ -14,10 +14,12 @@ from engine_builder.ir.run import Runner
 from engine_builder.pipeline.options import BuildOptions
 from engine_builder.pipeline.prepare import PreparedModel
 from engine_builder.pipeline.rare_classes import cover_pinned, pin_classes
+from engine_builder.pipeline.reference import Reference
 from engine_builder.pipeline.verify import check_portable
 from engine_builder.quantize.plan import make_plan
 from engine_builder.quantize.portable import portable_graph
 from engine_builder.quantize.recovery.search import Settings, Solution, solve
+from engine_builder.specs.check import withhold_pass
 from quantrt.bundle.manifest import Accuracy
 from quantrt.console import count, note, track
 from quantrt.errors import InputError
@@ -61,7 +63,8 @@ def convert(job: PreparedModel, options: BuildOptions) -> Conversion:
     if conversion.accuracy.verdict == "fail" and trained and options.recovery and not options.keep_placement:
         # Trained scales are changed only as a last resort.
         second = _convert(job, options, replace(settings, touch_trained=True))
-        return second if second.accuracy.verdict == "pass" else conversion
+        conversion = second if second.accuracy.verdict == "pass" else conversion
+    withhold_pass(conversion.accuracy, job.spec_doubt)
     return conversion
 
 
@@ -105,7 +108,8 @@ def _convert(prepared: PreparedModel, options: BuildOptions, settings: Settings)
         return Conversion(solution, portable, Accuracy(reason=_why_unverified(prepared, options)))
     survey = prepared.survey
     gate = Gate(prepared.pipeline, prepared.limits, prepared.log.ranked, survey.classes if survey else ())
-    source, bundle = Runner(prepared.reference, fast=True), Runner(portable, fast=True)
+    original = prepared.original or Reference(options.model, prepared.reference, "it was not tried")
+    source, bundle = original.open(), Runner(portable, fast=True)
     if survey and prepared.pool and prepared.pipeline:
         for sample in survey.witnesses(prepared.pool, checked).in_full():
             gate.add_classes(
@@ -115,6 +119,7 @@ def _convert(prepared: PreparedModel, options: BuildOptions, settings: Settings)
     accuracy = gate.compare(samples, source, bundle)
     if accuracy.verdict == "pass" and prepared.held_out is None:
         accuracy.verdict, accuracy.reason = "unverified", _why_unverified(prepared, options)
+    original.record(accuracy)
     if accuracy.verdict == "fail":
         blamed = _most_harmful(solution)
         accuracy.blamed_layers, accuracy.advice = blamed, _advice(options, blamed)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from engine_builder.data.samples import Samples
 from engine_builder.evaluate.gate import Gate, gate_limits
 from engine_builder.evaluate.labels.data import image_paths, open_data
 from engine_builder.evaluate.labels.limits import ScoreLimits
@@ -13,10 +14,12 @@ from engine_builder.evaluate.result import Evaluation
 from engine_builder.ir.changes import ChangeLog
 from engine_builder.ir.export import tensor_spec
 from engine_builder.ir.load import load_graph
-from engine_builder.ir.run import Runner
+from engine_builder.ir.run import Runner, noise_feeds
 from engine_builder.normalize.steps import normalize
-from engine_builder.pipeline.prepare import output_specs
+from engine_builder.pipeline.reference import Reference, choose_reference, kernel_fault
 from engine_builder.pipeline.summary import describe_accuracy
+from engine_builder.specs.check import CHECK_OFF, require_sound_spec, withhold_pass
+from engine_builder.specs.fit import output_specs
 from quantrt.bundle import FLOAT_MODEL, MODEL, Bundle
 from quantrt.bundle.manifest import Manifest
 from quantrt.console import track
@@ -48,6 +51,7 @@ class EvalOptions:
     max_drop: float | None = None
     against_simulation: bool = False
     needs_labels: bool = False
+    spec_check: bool = True
 
 
 def evaluate(options: EvalOptions) -> Evaluation:
@@ -74,7 +78,14 @@ def evaluate(options: EvalOptions) -> Evaluation:
         options.bundle / MODEL,
         options.bundle / FLOAT_MODEL,
     )
-    source = _open_own_graph(source_path) if is_own_graph else open_source(source_path, manifest)
+    original = None
+    if is_own_graph:
+        source = _open_own_graph(source_path)
+    else:
+        source, original = _open_source(source_path, manifest, next(iter(samples)))
+    doubt = None
+    if pipeline and pipeline.spec.decoder and not options.against_simulation:
+        doubt = check_bundle_spec(options.bundle, pipeline, samples) if options.spec_check else CHECK_OFF
     with open_model(
         options.bundle,
         backend=options.backend,
@@ -107,6 +118,9 @@ def evaluate(options: EvalOptions) -> Evaluation:
         limits.apply(accuracy, labelled)
     elif needs_labels:
         raise _no_labels(notes)
+    withhold_pass(accuracy, doubt)
+    if original:
+        original.record(accuracy)
     return Evaluation(
         bundle=str(options.bundle),
         source=str(source_path),
@@ -116,6 +130,12 @@ def evaluate(options: EvalOptions) -> Evaluation:
         skipped=samples.skipped,
         notes=notes,
     )
+
+
+def check_bundle_spec(bundle: Path, pipeline: Pipeline, samples: Samples | None) -> str | None:
+    """Refuse a finished bundle whose spec cannot be right. Return the reason to doubt the spec, if any."""
+    path = bundle / FLOAT_MODEL if (bundle / FLOAT_MODEL).is_file() else bundle / MODEL
+    return require_sound_spec(pipeline, load_graph(path), samples)
 
 
 def _no_labels(notes: list[str]) -> InputError:
@@ -168,17 +188,27 @@ def find_source(manifest: Manifest, given: Path | None, notes: list[str]) -> Pat
 
 def open_source(path: Path, manifest: Manifest) -> Callable[[Tensors], Tensors]:
     """Load the source model as a function that uses the bundle's tensor names."""
+    return _open_source(path, manifest, None)[0]
+
+
+def _open_source(
+    path: Path, manifest: Manifest, sample: Tensors | None
+) -> tuple[Callable[[Tensors], Tensors], Reference]:
+    """Also return what runs: the file, unless it fails on `sample`."""
     graph = load_graph(path)
     inputs = _pair(manifest.inputs, [tensor_spec(tensor) for tensor in graph.inputs], path, "takes")
+    probe = {theirs: sample[ours] for ours, theirs in inputs.items()} if sample else noise_feeds(graph)
+    fault = kernel_fault(graph)
     normalized = normalize(graph, ChangeLog(), keep_placement=True)
     outputs = _pair(manifest.outputs, output_specs(normalized.model), path, "gives")
-    runner = Runner(normalized.reference, fast=True)
+    original = choose_reference(path, normalized, probe, fault)
+    runner = original.open()
 
     def run(feeds: Tensors) -> Tensors:
         results = runner({theirs: feeds[ours] for ours, theirs in inputs.items()})
         return {ours: results[theirs] for ours, theirs in outputs.items()}
 
-    return run
+    return run, original
 
 
 def _pair(ours: Sequence[TensorSpec], theirs: Sequence[TensorSpec], path: Path, verb: str) -> dict[str, str]:

@@ -32,3 +32,4 @@ class BuildOptions:
     thresholds: Sequence[str] = ()
     min_sqnr_db: float | None = None
     probe: bool = True
+    spec_check: bool = True

@@ -13,15 +13,16 @@ from engine_builder.evaluate.gate import gate_limits
 from engine_builder.ir.changes import ChangeLog
 from engine_builder.ir.export import tensor_spec
 from engine_builder.ir.float_model import FloatModel
-from engine_builder.ir.run import Runner, noise_feeds
-from engine_builder.normalize.dialects.codes import output_coding
+from engine_builder.ir.run import noise_feeds
 from engine_builder.normalize.steps import normalize
 from engine_builder.pipeline.imported_cache import import_ranges, open_cache
 from engine_builder.pipeline.options import BuildOptions
+from engine_builder.pipeline.reference import Reference, choose_reference, kernel_fault
 from engine_builder.pipeline.verify import check_runs, check_weights, diagnose_invalid_source
 from engine_builder.quantize.coverage import multiply_adds
-from engine_builder.specs.find import open_with_spec, suggest_presets_on_error
-from engine_builder.specs.fit import fit_labels, fit_spec
+from engine_builder.specs.check import CHECK_OFF, require_sound_spec
+from engine_builder.specs.find import FoundSpec, open_with_spec, suggest_presets_on_error
+from engine_builder.specs.fit import fit_labels, fit_spec, output_specs
 from quantrt.bundle.manifest import ImportedCache, Source
 from quantrt.console import working
 from quantrt.errors import InputError
@@ -55,11 +56,16 @@ class PreparedModel:
     imported: ImportedCache | None = None
     survey: ClassSurvey | None = None
     pool: Samples | None = None  # All that is not held out. `calibration` may be a part of it.
+    original: Reference | None = None  # What the gate runs. `reference` is the same as a graph, for recovery.
+    spec_doubt: str | None = None  # Why no verdict may be a pass.
+    found_spec: str | None = None  # The text of a spec that the search chose.
 
 
 def prepare(options: BuildOptions) -> PreparedModel:
     """Load the model, spec and data, hold out samples for the gate, and normalize the model."""
-    graph, draft = open_with_spec(options.model, options.config, options.preset, options.calib)
+    graph, draft = open_with_spec(
+        options.model, options.config, options.preset, options.calib, check=options.spec_check
+    )
     check_weights(graph)
     limits = gate_limits(draft.spec.task if draft else None, options.thresholds, options.min_sqnr_db)
     path = options.model.resolve()
@@ -83,6 +89,7 @@ def prepare(options: BuildOptions) -> PreparedModel:
     log = ChangeLog(_probes(graph, pipeline, samples))
     with working("Normalizing"), diagnose_invalid_source(options.model, log.probes[0]):
         few = samples.spread(_SATURATION_SAMPLES) if samples else None
+        fault = kernel_fault(graph)
         normalized = normalize(graph, log, few, keep_placement=options.keep_placement)
         model, outputs = normalized.model, output_specs(normalized.model)
         results = check_runs(model.graph, log.probes[0], required=bool(samples or pipeline))
@@ -90,11 +97,15 @@ def prepare(options: BuildOptions) -> PreparedModel:
     if draft and pipeline and results:
         with suggest_presets_on_error(model.graph):
             pipeline = fit_labels(draft, replace(pipeline, outputs=outputs), results)
+    found, doubt = draft.text if isinstance(draft, FoundSpec) else None, None
+    if pipeline and pipeline.spec.decoder and not found:
+        doubt = require_sound_spec(pipeline, model.graph, everything) if options.spec_check else CHECK_OFF
+    original = choose_reference(options.model, normalized, log.probes[0], fault)
     imported = import_ranges(model, cache, can_measure=bool(samples)) if cache else None
     survey = None
     gates_classes = WORST_CLASS in limits and options.precision is not Precision.FP16
     if everything and pool and held_out and few and pipeline and gates_classes:
-        survey = ClassSurvey.of(everything, pipeline, Runner(normalized.reference, fast=True))
+        survey = ClassSurvey.of(everything, pipeline, original.open())
         pool, held_out = survey.stratify(pool, held_out, used=few.items)
         samples = pool.spread(most)
     return PreparedModel(
@@ -112,16 +123,10 @@ def prepare(options: BuildOptions) -> PreparedModel:
         imported,
         survey,
         pool,
+        original,
+        doubt,
+        found,
     )
-
-
-def output_specs(model: FloatModel) -> list[TensorSpec]:
-    """Describe the model's outputs, with the scale and zero point of integer ones."""
-    specs = []
-    for output in model.graph.outputs:
-        scale, zero_point = output_coding(output) or (None, 0)
-        specs.append(tensor_spec(output).model_copy(update={"scale": scale, "zero_point": zero_point}))
-    return specs
 
 
 def _probes(graph: gs.Graph, pipeline: Pipeline | None, samples: Samples | None) -> list[Tensors]:

@@ -48,9 +48,15 @@ class Entry:
         return self.trial.task.outputs_show_family and not self.candidate.changes
 
     @property
-    def oddity(self) -> tuple[int, bool]:
+    def names_fit(self) -> bool:
+        """Whether the model has the inputs and outputs that the preset's family is known by."""
+        pipeline, names = self.trial.pipeline, set(self.candidate.draft.usual_names)
+        return bool(names) and names <= {*pipeline.spec.inputs, *(each.name for each in pipeline.outputs)}
+
+    @property
+    def oddity(self) -> tuple[int, bool, bool]:
         """Of candidates with equal results, the one nearest to a preset is kept."""
-        return sum(map(len, self.candidate.changes.values())), not self.labels_fit
+        return sum(map(len, self.candidate.changes.values())), not self.names_fit, not self.labels_fit
 
     def describe(self) -> str:
         return f"{self.candidate.describe()} ({describe_input(self.trial.pipeline)})"
@@ -220,6 +226,7 @@ class SpecSearch:
         tasks = {type(each.trial.task) for each in alive if each.evidence.convincing}
         alive = [each for each in alive if not tasks & set(type(each.trial.task).__mro__[1:])]
         alive = [each for each in alive if each.is_family_preset] or _with_usual_details(alive)
+        alive = [each for each in alive if each.is_family_preset and each.names_fit] or alive
         if len(alive) != 1:
             return None
         return alive[0] if alive[0].evidence.convincing else None

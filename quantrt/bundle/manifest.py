@@ -86,6 +86,7 @@ class Accuracy(BaseModel):
     unseen_classes: list[str] = []  # Never found by the source.
     blamed_layers: list[str] = []
     advice: list[str] = []
+    stand_in: str | None = None  # Why the reference was not the source file itself, if it was not.
 
 
 class CostlyNode(BaseModel):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from quantrt.options import BackendChoice
+from quantrt.options import BackendChoice, Switch
 
 BackendFlag = Annotated[
     BackendChoice,
@@ -30,6 +30,10 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON
 MarkdownFlag = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the result as Markdown.")]
 ThresholdFlag = Annotated[
     list[str] | None, typer.Option(metavar="NAME=VALUE", help="Override an accuracy gate threshold.")
+]
+SpecCheckFlag = Annotated[
+    Switch,
+    typer.Option(help="Refuse a spec whose results cannot be right. Off leaves the verdict unverified."),
 ]
 MinSqnrFlag = Annotated[
     float | None, typer.Option(metavar="DB", help="Minimum output signal-to-noise ratio (SQNR).")

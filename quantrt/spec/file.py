@@ -2,7 +2,7 @@
 
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,8 @@ class SpecDraft:
     spec: Spec
     usual_labels: list[str]
     usual_size_hw: tuple[int, int] | None
+    # Names of inputs or outputs that mark the family. They settle a tie between presets in a search.
+    usual_names: tuple[str, ...] = field(default=(), kw_only=True)
 
 
 def preset_names() -> list[str]:
@@ -70,7 +72,7 @@ def read_spec(config: Path | None = None, preset: str | None = None, *, where: s
         raise InputError(f"--preset is '{preset}', but {where} says '{named}'. Drop one of them.")
     base = _read_preset(preset or named) if preset or named is not None else {}
     usual_labels = _read_labels(base.pop("labels", []), _PRESETS)
-    usual_size = base.pop("size", None)
+    usual_size, usual_names = base.pop("size", None), tuple(base.pop("tensor_names", ()))
     fields = _merge(base, own)
     if config:
         fields["labels"] = _read_labels(fields.get("labels", []), config.parent)
@@ -79,7 +81,12 @@ def read_spec(config: Path | None = None, preset: str | None = None, *, where: s
         spec = Spec.model_validate(fields)
     except ValidationError as error:
         raise InputError(f"In {where}, {describe_invalid(error)}. See docs/specs.md.") from error
-    return SpecDraft(_with_background(spec), usual_labels, tuple(usual_size) if usual_size else None)
+    return SpecDraft(
+        _with_background(spec),
+        usual_labels,
+        tuple(usual_size) if usual_size else None,
+        usual_names=usual_names,
+    )
 
 
 def spec_text(spec: Table) -> str:

@@ -31,6 +31,7 @@ class Pipeline:
         self, source: ImageSource | YuvFrame, *, max_pixels: int = MAX_PIXELS, scaled: bool = True
     ) -> LoadedImage:
         """Decode an image as the spec says. `scaled=False` overrides the spec's `scaled_decode`."""
+        scaled = scaled and self.spec.preprocess.scaled_decode
         if isinstance(source, YuvFrame):
             size_hw, settings = source.size_hw, self.spec.preprocess
             if scaled and settings.interpolation == "linear" and not settings.antialias:

@@ -55,6 +55,8 @@ class Preprocess(BaseModel):
     channel_order: Literal["RGB", "BGR", "GRAY"] = "RGB"
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
     std: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    # Decode a large JPEG at 1/2, 1/4 or 1/8 size: in calibration, `eval`, `predict` and the server alike.
+    scaled_decode: bool = True
 
     @field_validator("layout", "channel_order", mode="before")
     @classmethod
@@ -153,6 +155,8 @@ class Framing:
 
     def for_size(self, image_hw: tuple[int, int]) -> "Framing":
         """Return this framing for the full-size image, when a downscaled copy was preprocessed."""
+        if image_hw == self.image_hw:
+            return self
         factor_xy = (
             self.factor_xy[0] * self.image_hw[1] / image_hw[1],
             self.factor_xy[1] * self.image_hw[0] / image_hw[0],

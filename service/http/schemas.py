@@ -117,6 +117,7 @@ class _Reply(BaseModel):
     timing_ms: dict[str, float] = Field(
         description="queue, decode, preprocess, inference, postprocess, encode and their total."
     )
+    warning: str | None = Field(None, description="Present only if a score is outside 0 to 1.")
 
 
 class ErrorReply(BaseModel):

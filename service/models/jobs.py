@@ -63,7 +63,7 @@ class ImageJob(InferenceJob[Content]):
             feeds = self._stages.prepare(
                 self._image,
                 max_pixels=settings.max_pixels,
-                scaled=settings.scaled_decode and not overlay,
+                scaled=settings.scaled_decode,
             )
         except ImageError as error:
             raise ImageError(self._describe_unreadable(error)) from None
@@ -88,8 +88,8 @@ class ImageJob(InferenceJob[Content]):
         timing_ms = self.stop_watch()
         if not isinstance(content, dict):
             return content
-        model = self.served.model
-        common = reply_fields(self._stages.size_hw, model.name, model.backend.name, timing_ms)
+        model, stages = self.served.model, self._stages
+        common = reply_fields(stages.size_hw, model.name, model.backend.name, timing_ms, stages.warning)
         # `common` fills the two placeholders, which keep the version next to the model's name.
         return {**content, "image": None, "model": None, "version": self.served.version, **common}
 

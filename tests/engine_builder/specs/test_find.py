@@ -28,7 +28,8 @@ def build(tmp_path):
         )
         onnx.helper.set_model_props(model, metadata or {})
         onnx.save(model, tmp_path / "m.onnx")
-        fixed = {"engine": EngineChoice.NONE, "precision": Precision.FP32}
+        # The outputs are random numbers, which no spec can be right for.
+        fixed = {"engine": EngineChoice.NONE, "precision": Precision.FP32, "spec_check": False}
         return build_bundle(
             BuildOptions(model=tmp_path / "m.onnx", out=tmp_path / "b", **fixed, **options)
         ).bundle.manifest.spec

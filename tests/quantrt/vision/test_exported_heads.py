@@ -88,13 +88,21 @@ def test_rows_past_the_count_are_dropped(predict):
 
 
 @pytest.mark.parametrize(
-    ("rows", "options", "kept"), [(84, {}, 1), (252, {}, 1), (84, {"iou_threshold": 1}, 5), (100, {}, 5)]
+    ("rows", "options", "kept"), [(84, {}, 1), (252, {}, 1), (84, {"iou_threshold": 1}, 5)]
 )
-def test_a_row_for_every_cell_gets_nms_and_selected_rows_do_not(predict, rows, options, kept):
+def test_a_row_for_every_cell_gets_nms(predict, rows, options, kept):
     table = np.zeros((1, rows, 6), np.float32)
     table[0, :5] = [[10 + i * 0.3, 10, 40, 50 + i * 0.3, 0.9 - i * 0.02, 0] for i in range(5)]
     found = listed(predict({"y": table}, 'preset = "yolo-end2end"', **options))
     assert (len(found), found[0]) == (kept, ("person", 0.9, [10, 10, 40, 50]))
+
+
+def test_rows_that_repeat_one_object_are_refused_until_the_spec_asks_for_nms(predict):
+    table = np.zeros((1, 100, 6), np.float32)
+    table[0, :5] = [[10 + i * 0.3, 10, 40, 50, 0.9 - i * 0.02, 0] for i in range(5)]
+    with pytest.raises(InputError, match=r"needs iou_threshold = 0\.45"):
+        predict({"y": table}, 'preset = "yolo-end2end"')
+    assert len(listed(predict({"y": table}, 'preset = "yolo-end2end"\n[decoder]\niou_threshold = 0.45'))) == 1
 
 
 @pytest.mark.parametrize("spec", ['preset = "mmdeploy"', 'labels = "coco80"\n[decoder]\ntype = "final"'])
