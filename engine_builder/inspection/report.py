@@ -30,6 +30,7 @@ from engine_builder.checks.survey import Survey
 from engine_builder.checks.targets import Target
 from engine_builder.data.samples import Samples, open_samples
 from engine_builder.engine.serving_graph.tail import tail_nodes
+from engine_builder.engine.serving_graph.unequalize import remove_equalization
 from engine_builder.inspection.preview import preview_build
 from engine_builder.inspection.trial import check_by_running
 from engine_builder.ir.export import tensor_spec
@@ -130,6 +131,8 @@ def _predicted_cost(
     if stored is not None and stored.target == target:
         return stored
     baseline = load_graph(plain) if plain.is_file() else None
+    if baseline is not None:
+        remove_equalization(baseline)
     return predicted_cost(graph, target, bundle.manifest.sample_shapes or shapes, baseline)
 
 

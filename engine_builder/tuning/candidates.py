@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from engine_builder.checks.targets import Target
 from engine_builder.engine.alternatives import unpacked
+from engine_builder.engine.serving_graph.unequalize import remove_equalization
 from engine_builder.engine.settings import with_digests
 from engine_builder.ir.load import load_graph
 from engine_builder.quantize.cost.summary import predicted_cost
@@ -80,4 +81,5 @@ def _predicted_cost(bundle: Bundle, candidate: Candidate, target: Target) -> Pre
             graph, baseline = load_graph(plan.model_path), load_graph(bundle.path / FLOAT_MODEL)
     except InputError:
         return None  # The build reports the damaged file.
+    remove_equalization(baseline)
     return predicted_cost(graph, target, bundle.manifest.sample_shapes, baseline)

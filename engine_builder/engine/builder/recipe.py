@@ -14,6 +14,7 @@ from engine_builder.engine.job import PLAN, TAIL
 from engine_builder.engine.serving_graph.derive import ServingGraph, derive
 from engine_builder.engine.serving_graph.half import Ranges, convert_to_fp16, measure_ranges
 from engine_builder.engine.serving_graph.stored import read_facts
+from engine_builder.engine.serving_graph.unequalize import remove_equalization
 from engine_builder.engine.serving_graph.unquantize import nodes_without_a_kernel, unquantize
 from engine_builder.ir.export import serialize, tensor_spec, write_model
 from engine_builder.ir.load import load_graph
@@ -67,6 +68,8 @@ def make_engine(kit: Toolkit) -> Outcome:
         with implicit.calibrator(kit, cache, batches) as calibrator:
             plan = _compile(build, calibrator)
     else:
+        if needs_float:
+            remove_equalization(serving.graph)
         if ranges is not None and job.options.settings.dla_core is None:
             serving.notes += choose_argmax(kit, serving.graph, serving.probes[0], ranges.overflowing)
         build.other_profiles = _full_batch_profiles(kit, serving)
