@@ -26,6 +26,8 @@ inputs:
     description: Patterns of layers to keep in float, separated by spaces or newlines.
   threshold:
     description: Accuracy thresholds as NAME=VALUE, separated by spaces or newlines.
+  spec-check:
+    description: "off: accept a spec whose results cannot be right. The verdict is then unverified."
   min-sqnr:
     description: Fail if the output SQNR is below this, in dB.
   data:
@@ -116,6 +118,7 @@ runs:
         QUANTRT_CI_EFFORT: ${{ inputs.effort }}
         QUANTRT_CI_KEEP_FLOAT: ${{ inputs.keep-float }}
         QUANTRT_CI_THRESHOLD: ${{ inputs.threshold }}
+        QUANTRT_CI_SPEC_CHECK: ${{ inputs.spec-check }}
         QUANTRT_CI_MIN_SQNR: ${{ inputs.min-sqnr }}
         QUANTRT_CI_DATA: ${{ inputs.data }}
         QUANTRT_CI_LABELS: ${{ inputs.labels }}

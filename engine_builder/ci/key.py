@@ -30,7 +30,7 @@ _LIBRARIES = ("numpy", "onnx", "opencv", "pillow", "polygraphy", "simplejpeg")
 def bundle_key(options: JobOptions) -> str:
     """Hash everything that affects the bundle: its inputs, the target and the installed software."""
     if options.source.is_dir():
-        inputs: object = bundle_digests(Bundle.open(options.source).path)
+        inputs: object = [bundle_digests(Bundle.open(options.source).path), options.build.spec_check]
     else:
         inputs = _build_inputs(options.build)
     parts = [inputs, options.target, _software()]

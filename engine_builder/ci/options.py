@@ -37,7 +37,8 @@ class JobOptions:
 
     def check(self) -> None:
         """Reject incompatible flags before the build starts."""
-        if self.source.is_dir() and self.build != BuildOptions(model=self.source, out=self.build.out):
+        plain = BuildOptions(model=self.source, out=self.build.out, spec_check=self.build.spec_check)
+        if self.source.is_dir() and self.build != plain:
             raise InputError(
                 f"'{self.source}' is a folder, so it is taken as a finished bundle, and flags that control "
                 "a build would do nothing. Leave them out, or pass the ONNX file."

@@ -25,6 +25,7 @@ def judge_score(bundle: Bundle, engine_dir: Path | None, options: JobOptions) ->
             min_score=options.min_score,
             max_drop=options.max_drop,
             needs_labels=True,
+            spec_check=options.build.spec_check,
             backend=BackendChoice.TENSORRT if engine_dir else BackendChoice.ONNXRUNTIME,
             engine_dir=engine_dir,
         )

@@ -66,6 +66,7 @@ def make_entry(folder: Path, options: JobOptions) -> Entry:
         ) from error
     with staged_folder(folder, lambda _: None) as staging:
         if options.source.is_dir():
+            _check_spec(options)
             copy_bundle(options.source, staging / BUNDLE)
         else:
             build_bundle(replace(options.build, out=staging / BUNDLE, engine=EngineChoice.NONE))
@@ -74,6 +75,16 @@ def make_entry(folder: Path, options: JobOptions) -> Entry:
         (staging / _RECORD).write_text(record.model_dump_json(indent=1), encoding="utf-8")
     _prune(folder)
     return Entry(folder, Bundle.open(folder / BUNDLE), inspection)
+
+
+def _check_spec(options: JobOptions) -> None:
+    """Check a finished bundle's spec, since a release that made no such check may have built it."""
+    from engine_builder.pipeline.evaluate import check_bundle_spec
+    from quantrt.spec.pipeline import Pipeline
+
+    manifest = Bundle.open(options.source).manifest
+    if manifest.spec and manifest.accuracy.verdict == "pass" and options.build.spec_check:
+        check_bundle_spec(options.source, Pipeline(manifest.spec, manifest.inputs[0], manifest.outputs), None)
 
 
 def copy_bundle(bundle: Path, to: Path) -> None:

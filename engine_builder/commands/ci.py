@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 from engine_builder.checks.targets import Target, parse_target
 from quantrt.console import note, say, say_json
-from quantrt.options import Choice, Effort, EngineChoice, Method, Precision
+from quantrt.options import Choice, Effort, EngineChoice, Method, Precision, Switch
 
 
 class LatencyStage(Choice):
@@ -74,6 +74,9 @@ def ci(
     max_drop: Annotated[
         float | None, _flag("max-drop", "Fail if it is more than this below the source's.", metavar="POINTS")
     ] = None,
+    spec_check: Annotated[
+        Switch, _flag("spec-check", "Refuse a spec whose results cannot be right.")
+    ] = Switch.ON,
 ) -> None:
     """Build and check a model as a CI job, with a summary, a JUnit file and a cache."""
     release = parse_target(target)
@@ -99,6 +102,7 @@ def ci(
             thresholds=threshold or (),
             min_sqnr_db=min_sqnr,
             probe=not no_probe,
+            spec_check=spec_check is Switch.ON,
         ),
         out=out,
         cache_dir=cache_dir or cache_folder() / "ci",

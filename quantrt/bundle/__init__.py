@@ -24,10 +24,12 @@ CALIBRATION_CACHE = "calibration.cache"
 PROBE = "probe.npz"
 SERVING_FACTS = "serving.npz"
 REPORT = "report.html"
+SPEC = "spec.toml"
 ENGINES = "engines"
 TARGETS = "targets"
 ALTERNATIVES = "alternatives"
 _CONTENTS = {
+    SPEC,
     MANIFEST,
     MODEL,
     FLOAT_MODEL,
