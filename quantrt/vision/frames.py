@@ -35,8 +35,13 @@ class YuvFrame:
         return self.luma.shape[0], self.luma.shape[1]
 
     def to_rgb(self, size_hw: Size | None = None) -> Array:
-        """Return uint8 RGB. Resizing the planes equals resizing the RGB image, since both are linear."""
-        planes = [_resized(plane, size_hw or self.size_hw) for plane in (self.luma, *self.chroma)]
+        """Return uint8 RGB. Resizing the planes matches resizing the RGB image, as both steps are linear."""
+        (height, width), luma, how = size_hw or self.size_hw, self.luma, cv2.INTER_LINEAR
+        step = len(luma) // height
+        # By an odd whole factor, as from 1080p to 640, linear sampling lands on pixel centres.
+        if step % 2 and self.size_hw == (step * height, step * width):
+            luma, how = luma[step // 2 :: step], cv2.INTER_NEAREST_EXACT
+        planes = [cv2.resize(plane, (width, height), interpolation=how) for plane in (luma, *self.chroma)]
         if len(planes) == 2:  # OpenCV merges single planes several times faster.
             planes[1:] = cv2.split(planes[1])
         return cv2.transform(cv2.merge(planes), _to_rgb_matrix(self.colorspace, self.full_range))
@@ -76,14 +81,6 @@ def raw_frame(
         return YuvFrame(luma.reshape(size_hw), [chroma.reshape(height // 2, width // 2, 2)], colorspace)
     image = pixels.reshape(height, width, 3)
     return image if pixel_format == "rgb" else cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
-
-
-def _resized(plane: Array, size_hw: Size) -> Array:
-    step = plane.shape[0] // size_hw[0]
-    # By an odd whole factor, as from 1080p to 640, linear sampling lands on pixel centres and blends nothing.
-    if step % 2 and plane.shape[:2] == (step * size_hw[0], step * size_hw[1]):
-        return plane[step // 2 :: step, step // 2 :: step]
-    return cv2.resize(plane, size_hw[::-1], interpolation=cv2.INTER_LINEAR)
 
 
 @cache

@@ -24,6 +24,7 @@ from quantrt.vision.images import MAX_PIXELS
 TIMEOUT_S = 10
 _USUAL_RATE = 25
 _MAX_THREADS = 8
+_RESTART_S, _MIN_STEP_S = 0.5, 1e-5
 _PLANAR_YUV = {f"yuv{full}{sampling}p" for full in ("", "j") for sampling in (420, 422, 444)}
 # By FFmpeg's AVColorSpace. Like FFmpeg, this takes an unspecified one (2) for BT.601.
 _COLORSPACES: dict[int, Colorspace] = {1: "bt709", 2: "bt601", 5: "bt601", 6: "bt601"}
@@ -79,14 +80,18 @@ class Video:
         start_s, time_s = None, -1 / self.rate
         decoded = gstreamer.decode(self._stream, self._elements) if self._elements else self._decode()
         try:
+            rotation = _stored_rotation(self._source) if self._elements and not self._source.live else 0
             with closing(decoded):
                 for frame in decoded:
-                    expected_s = time_s + 1 / self.rate
+                    expected_s, stamp_s = time_s + 1 / self.rate, self._stamp_s(frame)
                     # A bare H.264 stream has no timestamps, and joined recordings start theirs again.
-                    if frame.time is not None and (start_s is None or frame.time - start_s <= time_s):
-                        start_s = frame.time - expected_s
-                    time_s = expected_s if frame.time is None else frame.time - start_s
-                    yield Frame(_upright(_pixels(frame), frame.rotation), time_s)
+                    if stamp_s is None:
+                        time_s = expected_s
+                    elif start_s is None or stamp_s - start_s < time_s - _RESTART_S:
+                        start_s, time_s = stamp_s - expected_s, expected_s
+                    else:
+                        time_s = max(stamp_s - start_s, time_s + _MIN_STEP_S)
+                    yield Frame(_upright(_pixels(frame), rotation or frame.rotation), time_s)
         except av.FFmpegError as error:
             raise _failure("read", self._source, error) from None
         if time_s < 0:
@@ -94,6 +99,10 @@ class Video:
 
     def close(self) -> None:
         self._container.close()
+
+    def _stamp_s(self, frame: Any) -> float | None:
+        ticks = frame.dts if self._container.format.name == "avi" else frame.pts  # AVI stores no other.
+        return None if ticks is None else float(ticks * (frame.time_base or self._stream.time_base))
 
     def _decode(self) -> Generator[Any, None, None]:
         packets = damaged = 0
@@ -125,6 +134,12 @@ def _open(source: VideoSource, *, cuda: bool) -> Any:
         return av.open(location, **options)
     except av.FFmpegError as error:
         raise _failure("open", source, error) from None
+
+
+def _stored_rotation(source: VideoSource) -> int:
+    """GStreamer's frames do not carry it, so one frame is decoded here."""
+    with _open(source, cuda=False) as container:
+        return next((int(frame.rotation) for frame in container.decode(container.streams.best("video"))), 0)
 
 
 def _failure(verb: str, source: VideoSource, error: av.FFmpegError) -> InputError:

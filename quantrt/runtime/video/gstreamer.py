@@ -24,6 +24,7 @@ JETSON_ELEMENTS = {
     "h264": "h264parse ! nvv4l2decoder ! nvvidconv",
     "hevc": "h265parse ! nvv4l2decoder ! nvvidconv",
 }
+_WITHOUT_TIMESTAMPS = ("h264", "hevc", "avi")  # Matroska needs each packet's presentation time.
 
 
 @cache
@@ -39,6 +40,7 @@ def elements_for(stream: Any) -> str | None:
     codec = stream.codec_context
     # GStreamer pads each row of a plane to 4 bytes, and Matroska cannot say so.
     fits = codec.width and not codec.width % 8 and not codec.height % 2
+    fits = fits and stream.container.format.name not in _WITHOUT_TIMESTAMPS
     return JETSON_ELEMENTS.get(codec.name) if fits and codec.pix_fmt in ("yuv420p", "yuvj420p") else None
 
 
@@ -55,6 +57,8 @@ def decode(stream: Any, elements: str) -> Generator[Any, None, None]:
             finally:
                 child.kill()
                 error = feeding.exception()
+        if error:
+            raise error
         if status:
             log.seek(0)
             lines = decode_text(log.read(1 << 16), "replace").splitlines()
@@ -62,8 +66,6 @@ def decode(stream: Any, elements: str) -> Generator[Any, None, None]:
                 (line for line in lines if line.startswith(("ERROR", "WARNING"))), f"status {status}"
             )
             raise MachineError(f"Hardware decoding failed ({cause}). Pass --no-hardware-decode.")
-        if error:
-            raise error
 
 
 def _launch(elements: str, log: IO[bytes]) -> tuple["subprocess.Popen[bytes]", IO[bytes]]:
@@ -92,10 +94,12 @@ def _launch(elements: str, log: IO[bytes]) -> tuple["subprocess.Popen[bytes]", I
 def _feed(stream: Any, pipe: Any) -> None:
     options = {"live": "1", "cluster_time_limit": "0", "flush_packets": "1"}
     with suppress(BrokenPipeError), pipe, av.open(pipe, "w", "matroska", options=options) as output:
-        copy = output.add_stream_from_template(stream)
+        copy, last = output.add_stream_from_template(stream), 0
         for packet in stream.container.demux(stream):
             if packet.size:
-                packet.stream = copy
+                if packet.pts is None:  # As the first ones over RTSP often are.
+                    packet.pts = packet.dts = last
+                packet.stream, last = copy, packet.pts if packet.dts is None else packet.dts
                 output.mux(packet)
 
 

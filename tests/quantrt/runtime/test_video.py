@@ -96,6 +96,11 @@ def test_pixels_are_those_of_ffmpeg(model, kind, tmp_path):
     assert (first.time_s, second.time_s, len(first.result)) == (0, 0.04, 3)
 
 
+def test_reordered_frames_of_an_avi_keep_their_times(model, tmp_path):
+    times = [each.time_s for each in model.stream(write_video(tmp_path / "a.avi", frames=6))]
+    assert times == [n / 25 for n in range(6)]
+
+
 def test_an_id_survives_missed_frames_and_is_never_shared():
     tracker, box = Tracker(), np.float32([[10, 10, 50, 50]])
     for step in range(5):
@@ -188,7 +193,7 @@ def test_a_live_source_drops_stale_frames_and_reconnects(monkeypatch, caplog):
 
 def test_the_jetson_path_keeps_frames_and_times_with_a_software_element(model, tmp_path, monkeypatch):
     needs_program("gst-launch-1.0")
-    path = write_video(tmp_path / "a.webm", "libvpx")
+    path = write_video(tmp_path / "a.mkv", "libvpx", frames=4, rotation=90)
     wanted = list(model.stream(path))
     monkeypatch.setattr(gstreamer, "has_jetson_decoder", lambda: True)
     monkeypatch.setitem(gstreamer.JETSON_ELEMENTS, "vp8", "vp8dec")
