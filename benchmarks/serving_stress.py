@@ -1,4 +1,4 @@
-"""The server under strain, on loopback. Exits 1 if it misbehaves. Needs psutil.
+"""The server under strain, on loopback. Exits 1 if it misbehaves. Needs the dev extra.
 
 soak          mixed requests while models reload
 overload      ten times the requests that it can serve (needs scikit-image, or --image)

@@ -103,6 +103,22 @@ def build(model, spec, out, *options):
         raise MachineError(f"Cannot build '{model}':\n{done.stderr}")
 
 
+def make_video(path, rgb, frames):
+    """Pan across a photograph by 2.3 pixels a frame, as H.264 at a camera's 4 Mbit/s."""
+    import av
+    import cv2
+
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", 30, options={"preset": "veryfast", "g": "60"})
+        stream.height, stream.width, stream.pix_fmt, stream.bit_rate = *rgb.shape[:2], "yuv420p", 4_000_000
+        for index in range(frames):
+            shift = np.float32([[1, 0, 2.3 * index], [0, 1, 0]])
+            moved = cv2.warpAffine(rgb, shift, rgb.shape[1::-1], borderMode=cv2.BORDER_WRAP)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(moved, "rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
 def make_photo(path):
     """Tile four public-domain photographs at their own resolution: upscaling would flatter the decoders."""
     try:

@@ -2,7 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 
 import numpy as np
@@ -17,6 +17,18 @@ _READY_TIMEOUT_S = 90
 
 def connect(port):
     return closing(HTTPConnection("127.0.0.1", port, timeout=60))
+
+
+@contextmanager
+def grpc_infer(port):
+    """Yield a function from a serialized request to the serialized response."""
+    import grpc
+
+    options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+    with grpc.insecure_channel(
+        f"127.0.0.1:{port}", [*options, ("grpc.use_local_subchannel_pool", 1)]
+    ) as channel:
+        yield channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
 
 
 def post(connection, path, body=None, headers=None):

@@ -46,6 +46,9 @@ class Server:
     has_workers: bool = False
 
 
+GRPC = ("--grpc-port", "{grpc_port}")
+
+
 def quantrt(*arguments):
     flags = ("--port", "{port}", "--backend", "onnxruntime", "--threads", "1")
     return (sys.executable, "-m", "quantrt", "serve", *map(str, arguments), *flags)
@@ -125,9 +128,12 @@ def _free_ports(count):
 
 @contextmanager
 def running(name, command, work, workers=1):
-    """Yield the process and its port once it listens, and then end its process group."""
+    """Yield the process and its port once it listens, and then end its process group.
+
+    The process has the attribute `grpc_port`, for a server that was told to listen there.
+    """
     ports, programs, log = _free_ports(3), work / "venvs" / name / "bin", work / "logs" / f"{name}.log"
-    for key, value in {"bin": programs, "work": work, "port": ports[0]}.items():
+    for key, value in {"bin": programs, "work": work, "port": ports[0], "grpc_port": ports[2]}.items():
         command = [word.replace(f"{{{key}}}", str(value)) for word in command]
     log.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, log.open("w") as output:
@@ -139,6 +145,7 @@ def running(name, command, work, workers=1):
         process = psutil.Popen(
             command, cwd=scratch, env=env, stdout=output, stderr=output, start_new_session=True
         )
+        process.grpc_port = ports[2]
         try:
             deadline = time.monotonic() + _START_TIMEOUT_S
             while not _listens_on(process, ports[0]):

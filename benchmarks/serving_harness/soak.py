@@ -11,7 +11,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import numpy as np
+from tritonclient.grpc.service_pb2 import ModelInferResponse
 
 import quantrt.demo
 from quantrt.console import say
@@ -19,8 +21,8 @@ from quantrt.demo.scenes import make_scene
 from quantrt.vision.draw import to_jpeg
 from serving_harness import servers
 from serving_harness.fixtures import build
-from serving_harness.load import connect, first_reply, post, resident_mb
-from serving_harness.workloads import binary_v2, form
+from serving_harness.load import connect, first_reply, grpc_infer, post, resident_mb
+from serving_harness.workloads import binary_v2, form, grpc_request, nv12
 
 SAMPLES = Path(quantrt.demo.__file__).parent / "samples"
 CONNECTIONS, IMAGES, RELOAD_S, LIMIT_S = 8, 24, 0.5, 3600
@@ -48,6 +50,7 @@ def make_requests():
     images = [to_jpeg(make_scene(rng, (120 + index, 160)).rgb) for index in range(IMAGES)]
     for index, image in enumerate(images):
         tensor = rng.random((1, 3, 128, 128), np.float32)
+        raw, frame = nv12(make_scene(rng, (120 + 2 * index, 160)).rgb)
         requests += [
             (DETECT, image),
             (f"{DETECT}?classes=0,2&score_threshold=0.1", *form(image)),
@@ -57,12 +60,23 @@ def make_requests():
             ("/v2/models/detector/infer", *binary_v2(tensor, "FP32", "fine")),
             (DETECT, image[: 700 + index]),
             (f"/v1/models/absent-{index}/detect", image),
+            (f"{DETECT}?{raw}", frame),
+            (f"{SEGMENT}?{raw}&tile=96", frame),
+            (f"{DETECT}?{raw}", frame[index + 1 :]),
+            grpc_request("detector", tensor),
+            grpc_request(("detector", "absent")[index % 2], tensor[:, :2]),
         ]
     return requests
 
 
-def ask(connection, request):
+def ask(connection, infer, request):
     """Return the version that answered, the status, and a digest of the answer without its timing."""
+    if isinstance(request, bytes):
+        try:
+            body = infer(request, timeout=60)
+        except grpc.RpcError as error:
+            return None, error.code().name, error.details()
+        return ModelInferResponse.FromString(body).model_version, "OK", hashlib.sha256(body).digest()
     reply, body = post(connection, *request)
     if reply.headers["content-type"] == "application/json":
         content = json.loads(body, object_hook=lambda fields: fields | {"timing_ms": None})
@@ -83,18 +97,28 @@ def switch(connection, folder, version):
 
 def soak(work, count):
     folder, requests = make_repository(work), make_requests()
-    with servers.running("soak", servers.quantrt(folder, "--allow-load"), work) as (process, port):
+    with servers.running("soak", servers.quantrt(folder, "--allow-load", *servers.GRPC), work) as (
+        process,
+        port,
+    ):
         first_reply(port, requests[0])
         right = set()
-        with connect(port) as connection:
+        with connect(port) as connection, grpc_infer(process.grpc_port) as infer:
             for version in "21":
                 switch(connection, folder, version)
-                right |= {(index, *ask(connection, request)) for index, request in enumerate(requests)}
+                right |= {(index, *ask(connection, infer, request)) for index, request in enumerate(requests)}
         statuses, reloads, memory_mb = _mix(process, port, folder, requests, right, count)
     say(f"Replies by status: {dict(statuses)}")
     say(f"Reloads of both models, by the detector's status: {dict(reloads)}")
     say(f"Resident MB after each tenth: {memory_mb}")
-    return statuses.total() == count and set(statuses) <= {200, 400, 404}
+    return statuses.total() == count and set(statuses) <= {
+        200,
+        400,
+        404,
+        "OK",
+        "INVALID_ARGUMENT",
+        "NOT_FOUND",
+    }
 
 
 def _mix(process, port, folder, requests, right, count):
@@ -103,10 +127,10 @@ def _mix(process, port, folder, requests, right, count):
 
     def client(seed):
         rng, statuses = random.Random(seed), Counter()
-        with connect(port) as connection:
+        with connect(port) as connection, grpc_infer(process.grpc_port) as infer:
             while time.monotonic() < deadline and (ticket := next(tickets, None)) is not None:
                 index = rng.randrange(len(requests))
-                answer = ask(connection, requests[index])
+                answer = ask(connection, infer, requests[index])
                 statuses[answer[1] if (index, *answer) in right else f"wrong {answer[1]}"] += 1
                 if (ticket + 1) % max(1, count // 10) == 0:
                     memory_mb.append(round(resident_mb(process)))

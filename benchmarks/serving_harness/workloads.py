@@ -4,6 +4,7 @@ import base64
 import io
 import json
 
+import cv2
 import numpy as np
 from PIL import Image
 
@@ -27,6 +28,24 @@ def binary_v2(array, datatype, output):
     outputs = [{"name": output, "parameters": {"binary_data": True}}]
     head = json.dumps({"inputs": [tensor], "outputs": outputs}).encode()
     return head + array.tobytes(), {"Content-Type": "application/octet-stream", LENGTH: str(len(head))}
+
+
+def nv12(rgb):
+    """Return a raw frame's query and body."""
+    luma, chroma = np.split(cv2.cvtColor(rgb, cv2.COLOR_RGB2YUV_I420), [len(rgb)])
+    return f"raw=nv12&width={rgb.shape[1]}&height={len(rgb)}", luma.tobytes() + chroma.reshape(
+        2, -1
+    ).T.tobytes()
+
+
+def grpc_request(model, array):
+    """Return a serialized ModelInferRequest for the FP32 input `images`."""
+    from tritonclient.grpc.service_pb2 import ModelInferRequest
+
+    tensor = {"name": "images", "datatype": "FP32", "shape": array.shape}
+    return ModelInferRequest(
+        model_name=model, inputs=[tensor], raw_input_contents=[array.tobytes()]
+    ).SerializeToString()
 
 
 def build_request(workload, encoding, jpeg):
