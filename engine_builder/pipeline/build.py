@@ -10,7 +10,9 @@ from pydantic import TypeAdapter, ValidationError
 from engine_builder.engine import EngineRecord, build_engine, choose_builder
 from engine_builder.engine.legacy.folder import parse_targets, write_target
 from engine_builder.engine.serving_graph.stored import write_facts
+from engine_builder.evaluate.report.images import source_examples
 from engine_builder.evaluate.report.page import render_report
+from engine_builder.ir.run import Runner
 from engine_builder.ir.sqnr import sqnr_db
 from engine_builder.pipeline.convert import Conversion, convert
 from engine_builder.pipeline.options import BuildOptions
@@ -62,7 +64,7 @@ def build_bundle(options: BuildOptions) -> BuildResult:
     with staged_bundle(out) as folder:
         with working("Measuring the changes and writing the bundle"):
             manifest = _write(folder, prepared, conversion, options)
-            report = render_report(manifest, conversion.solution, conversion.worst if options.probe else None)
+            report = _report(Bundle(out, manifest), prepared, conversion, options)
             (folder / REPORT).write_text(report, encoding="utf-8")
             write_facts(Bundle(folder, manifest))
         engine = (
@@ -91,6 +93,13 @@ def build_from_keywords(keywords: Mapping[str, Any]) -> Bundle:
             f"The accuracy gate failed. {bundle.manifest.accuracy.reason} See {bundle.path / REPORT}."
         )
     return bundle
+
+
+def _report(bundle: Bundle, prepared: PreparedModel, conversion: Conversion, options: BuildOptions) -> str:
+    worst, examples = conversion.worst if options.probe else None, []
+    if options.probe and prepared.calibration and prepared.pipeline:
+        examples = source_examples(prepared.calibration, prepared.pipeline, Runner(prepared.reference))
+    return render_report(bundle.manifest, conversion.solution, worst, bundle.name, examples)
 
 
 def _warn_if_suspect(manifest: Manifest) -> None:

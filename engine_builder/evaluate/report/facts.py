@@ -24,6 +24,7 @@ MEANINGS = {
     "foreground_iou": "IoU of all but the largest class",
     "sqnr_db": "Signal-to-quantization-noise ratio of the worst raw output",
 }
+REFUSED = "The server and predict refuse this bundle unless you pass --allow-failed, and it has no engine."
 MEASURE_HEADINGS = ("Measure", "Value", "Samples", "Threshold", "Result")
 CHANGE_HEADINGS = ("Change", "Kind", "Nodes", "Output SQNR")
 

@@ -10,23 +10,32 @@ from engine_builder.evaluate.report.elements import remark, section, table, tag
 from engine_builder.quantize.calibration.statistics import TensorStatistics
 from engine_builder.quantize.plan import ActivationScale, edge_tensors
 from engine_builder.quantize.recovery.search import Solution
+from quantrt.console import count
 
 _MAX_BARS, _WORST_LISTED, _MAX_RANGES, _BINS = 240, 10, 24, 64
 _MAX_SPAN_DB = 60
+# Below this distortion, a trial saw only the rounding of floats or no change at all.
+_NO_EFFECT = 1e-14
 
 
 def error_section(solution: Solution) -> Element:
     title = "Layer sensitivity"
     if not solution.harms:
         return section(title, remark("Not measured: this needs an INT8 build with --calib."))
-    decibels = {name: _decibels(harm) for name, harm in solution.harms.items()}
+    names = [node.name for node in solution.model.graph.nodes if node.name in solution.harms]
+    decibels = {
+        name: _decibels(solution.harms[name]) for name in names if not solution.harms[name] < _NO_EFFECT
+    }
+    if not decibels:
+        return section(title, remark("No layer changed the outputs measurably."))
+    left_out = len(names) - len(decibels)
     in_int8, worst = set(solution.plan.nodes), sorted(decibels, key=decibels.__getitem__)
     harms = {name: 10 ** (-own / 10) for name, own in decibels.items()}
     total = sum(harms.values())
     rows = [
         [
             tag("code", name),
-            f"{decibels[name]:.1f} dB",
+            f"about {decibels[name]:.0f} dB",
             tag("span", tag("meter", value=f"{harms[name] / total:.3f}"), f" {harms[name] / total:.0%}"),
             "INT8" if name in in_int8 else "float",
         ]
@@ -35,12 +44,15 @@ def error_section(solution: Solution) -> Element:
     return section(
         title,
         remark(
-            "Output SQNR with only that layer in INT8, from the first layer to the "
-            "last. Taller is worse."
+            "Estimated SQNR of the results with only that layer in INT8, from the first layer to the last. "
+            "Taller is worse. These are estimates: layers are measured in groups, the worst groups are split "
+            "further, and a group's error is shared among its layers. "
+            "A higher --effort makes the groups smaller."
+            + (f" Not shown: {count(left_out, 'layer')} with no measurable effect." if left_out else "")
             + ("" if in_int8 >= decibels.keys() else " Orange layers fell back to float.")
         ),
         _error_chart(decibels, in_int8),
-        table(("Most sensitive layers", "SQNR", "Share of the error", "Runs in"), rows),
+        table(("Most sensitive layers", "Estimated SQNR", "Share of the error", "Runs in"), rows),
     )
 
 
@@ -57,7 +69,10 @@ def _error_chart(decibels: dict[str, float], in_int8: set[str]) -> Element:
     marks = [tag("path", d=f"M0 {y}H{len(shown)}", class_="grid") for y in range(0, span + 1, 10)]
     for x, name in enumerate(shown):
         y = min(decibels[name] - top, span - 0.3)
-        tip, kind = tag("title", f"{name}: {decibels[name]:.1f} dB"), "int8" if name in in_int8 else "float"
+        tip, kind = (
+            tag("title", f"{name}: about {decibels[name]:.0f} dB"),
+            "int8" if name in in_int8 else "float",
+        )
         marks.append(
             tag("rect", tip, x=x + 0.1, y=f"{y:.1f}", width=0.8, height=f"{span - y:.1f}", class_=kind)
         )
@@ -91,7 +106,7 @@ def ranges_section(solution: Solution) -> Element:
 def _range_card(node: str, tensor: str, scale: ActivationScale, seen: TensorStatistics | None) -> Element:
     limit, caption = 127 * scale.scale, tag("figcaption", tag("code", node, title=f"Input {tensor}"))
     facts, histogram = f"±{limit:.3g}, {scale.origin}", seen.histogram() if seen else None
-    if histogram is None or not histogram.counts.any():
+    if seen is None or histogram is None or not histogram.counts.any():
         return tag("figure", caption, remark(f"{facts}; no histogram"))
     end = 1.04 * max(limit, histogram.peak)
     counts = np.log1p(np.histogram(histogram.centres, _BINS, (0, end), weights=histogram.counts)[0])
@@ -100,13 +115,18 @@ def _range_card(node: str, tensor: str, scale: ActivationScale, seen: TensorStat
         tag("path", d=f"M0 100{steps}V100z", class_="int8"),
         tag("path", d=f"M{_BINS * limit / end:.2f} 0V100", class_="limit"),
     ]
-    clipped = histogram.counts[histogram.centres > limit].sum() / histogram.counts.sum()
+    # A value within half a step of the limit is only rounded, and so may be all of the bin that holds it.
+    rounded, lower_edges = limit + scale.scale / 2, histogram.centres - histogram.centres[0]
+    clipped = histogram.counts[lower_edges > rounded].sum() / histogram.counts.sum()
+    facts += f"; clips {_percent(max(clipped, 1e-9) if histogram.peak > rounded else 0)}"
+    if seen.peak > max(rounded, histogram.peak):
+        facts += f", apart from outlier samples that reach {seen.peak:.3g}"
     return tag(
         "figure",
         caption,
         _svg(marks, _BINS, 100, f"Histogram of {tensor}"),
         tag("div", tag("span", "0"), tag("span", f"{end:.3g}"), class_="ends"),
-        remark(f"{facts}; clips {_percent(clipped)}"),
+        remark(facts),
     )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from engine_builder.evaluate.report.facts import (
     CHANGE_HEADINGS,
     MEASURE_HEADINGS,
+    REFUSED,
     describe_class_gaps,
     describe_precision,
     measure_cells,
@@ -27,6 +28,8 @@ _MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\
 def build_markdown(bundle: Bundle) -> str:
     manifest = bundle.manifest
     blocks = _verdict(bundle.name, manifest.accuracy)
+    if manifest.accuracy.verdict == "fail":
+        blocks.insert(2, REFUSED)
     blocks.append(escape(f"Built from {Path(manifest.source.path).name}. {describe_precision(manifest)}"))
     if changes := manifest.changes:
         rows = [[c.description, c.kind, str(len(c.nodes)), show_sqnr(c.output_sqnr_db)] for c in changes]

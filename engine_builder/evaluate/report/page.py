@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, tostring
 from engine_builder.evaluate.gate import Comparison
 from engine_builder.evaluate.report import facts
 from engine_builder.evaluate.report.elements import name_list, remark, section, table, tag
-from engine_builder.evaluate.report.images import images_section
+from engine_builder.evaluate.report.images import Example, examples_section, images_section
 from engine_builder.evaluate.report.layers import error_section, ranges_section
 from engine_builder.quantize.recovery.search import Solution
 from quantrt.bundle.manifest import Accuracy, Manifest, Measure
@@ -19,9 +19,15 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MAX_NAMES, _MAX_CLASSES, _MAX_REASONS = 40, 12, 20
 
 
-def render_report(manifest: Manifest, solution: Solution, worst: Sequence[Comparison] | None) -> str:
-    """Render a bundle's report. `worst` is None if user data must be omitted."""
-    name, style = Path(manifest.source.path).name, Element("style")
+def render_report(
+    manifest: Manifest,
+    solution: Solution,
+    worst: Sequence[Comparison] | None,
+    name: str = "bundle",
+    examples: Sequence[Example] = (),
+) -> str:
+    """Render the report of the bundle `name`. `worst` is None if user data must be omitted."""
+    labels, style = manifest.spec.labels if manifest.spec else [], Element("style")
     style.text = Path(__file__).with_name("report.css").read_text(encoding="utf-8")
     head = tag(
         "head",
@@ -36,14 +42,17 @@ def render_report(manifest: Manifest, solution: Solution, worst: Sequence[Compar
         "body",
         tag("h1", name),
         remark(
-            f"Source: {', '.join(manifest.source.dialects)}. Bundle: {facts.describe_precision(manifest)}"
+            f"Built from {Path(manifest.source.path).name} ({', '.join(manifest.source.dialects)}). "
+            f"{facts.describe_precision(manifest)}"
         ),
-        _verdict(manifest.accuracy),
+        _verdict(manifest),
+        examples_section(examples if worst is not None else (), labels),
+        _measures(manifest.accuracy),
+        _float_layers(manifest),
         _changes(manifest),
+        images_section(worst, labels),
         error_section(solution),
         ranges_section(solution),
-        _float_layers(manifest),
-        images_section(worst, manifest.spec.labels if manifest.spec else []),
         tag(
             "footer",
             remark("Measured on the CPU, where INT8 is simulated. To measure an engine, run quantrt eval."),
@@ -53,15 +62,44 @@ def render_report(manifest: Manifest, solution: Solution, worst: Sequence[Compar
     return "<!doctype html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", method="html") + "\n"
 
 
-def _verdict(accuracy: Accuracy) -> Element:
+def _verdict(manifest: Manifest) -> Element:
+    accuracy = manifest.accuracy
     headline = tag("strong", accuracy.verdict.capitalize())
     parts = [tag("p", headline, f" {accuracy.reason}", class_=f"verdict {accuracy.verdict}")]
-    if accuracy.measures:
-        parts.append(table(facts.MEASURE_HEADINGS, map(_measure_row, accuracy.measures)))
+    if accuracy.verdict == "fail":
+        parts.append(tag("p", facts.REFUSED))
     if accuracy.blamed_layers:
         parts += [tag("h3", "Most sensitive layers"), name_list(accuracy.blamed_layers, _MAX_NAMES)]
     if accuracy.advice:
         parts += [tag("h3", "What to try"), tag("ul", *(tag("li", advice) for advice in accuracy.advice))]
+    if steps := _next_steps(manifest):
+        items = (tag("li", tag("code", command), f" {purpose}") for command, purpose in steps)
+        parts += [tag("h3", "Next"), tag("ul", *items)]
+    return tag("section", *parts)
+
+
+def _next_steps(manifest: Manifest) -> list[tuple[str, str]]:
+    """Return commands and their purposes. A bundle is made to be copied, so they do not name its path."""
+    if manifest.accuracy.verdict == "fail":
+        return []
+    has_task = manifest.spec is not None and manifest.spec.task is not None
+    purpose = (
+        "checks its accuracy." if manifest.accuracy.verdict == "unverified" else "scores it on your labels."
+    )
+    steps = [
+        (has_task, "quantrt predict BUNDLE IMAGE", "tries it. BUNDLE is the folder of this report."),
+        (has_task, "quantrt eval BUNDLE --data IMAGES", purpose),
+        (not has_task, "quantrt eval BUNDLE --data INPUTS.npz --min-sqnr DB", "checks its outputs."),
+        (True, "quantrt engine BUNDLE", "builds the engine, on the Jetson or GPU machine."),
+        (True, "quantrt serve BUNDLE", "serves it over HTTP."),
+    ]
+    return [(command, text) for applies, command, text in steps if applies]
+
+
+def _measures(accuracy: Accuracy) -> Element | None:
+    if not accuracy.measures:
+        return None
+    parts = [table(facts.MEASURE_HEADINGS, map(_measure_row, accuracy.measures))]
     if classes := sorted(accuracy.class_agreement.items(), key=lambda item: item[1])[:_MAX_CLASSES]:
         rows = [
             [tag("code", label), tag("span", tag("meter", value=iou), f" {iou:.3f}")]
@@ -74,7 +112,9 @@ def _verdict(accuracy: Accuracy) -> Element:
             for each in accuracy.class_recalls[:_MAX_CLASSES]
         ]
         parts.append(table(("Classes that agree least", "Images", "Recall of the source's results"), recalls))
-    return tag("section", *parts, *map(remark, facts.describe_class_gaps(accuracy, _MAX_NAMES)))
+    return section(
+        "Agreement with the source", *parts, *map(remark, facts.describe_class_gaps(accuracy, _MAX_NAMES))
+    )
 
 
 def _measure_row(measure: Measure) -> list[Element | str]:

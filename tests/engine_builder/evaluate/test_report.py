@@ -1,4 +1,5 @@
 import base64
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -72,7 +73,10 @@ def test_a_report_stands_alone_with_charts_and_images(fixture, request):
     assert page.tags.count("svg") > 2
     assert not {"script", "link"} & set(page.tags)
     images = [base64.b64decode(link.removeprefix("data:image/jpeg;base64,")) for link in page.links]
-    assert [decode_image(data).shape for data in images] == [(360, 480, 3)] * 8
+    assert [decode_image(data).shape for data in images] == [(360, 480, 3)] * 12
+    order = ["quantrt serve BUNDLE", "What the source finds", "Layers in float", "Worst images", "Ranges"]
+    assert sorted(order, key=page.text.index) == order
+    assert f"<h1>{bundle.name}</h1>" in (bundle / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_failure_is_reported_in_both_forms_and_no_probe_keeps_images_out(scene_folder, tmp_path):
@@ -81,7 +85,7 @@ def test_a_failure_is_reported_in_both_forms_and_no_probe_keeps_images_out(scene
     quantrt("build", SAMPLES / "detector.onnx", "--out", tmp_path / "b", *flags, status=1)
     page, accuracy = page_of(tmp_path / "b"), Bundle.open(tmp_path / "b").manifest.accuracy
     markdown = Page(MarkdownIt().render((tmp_path / "ci.md").read_text(encoding="utf-8")))
-    for fact in (accuracy.reason, accuracy.blamed_layers[0], accuracy.advice[0], "FAIL"):
+    for fact in (accuracy.reason, accuracy.blamed_layers[0], accuracy.advice[0], "FAIL", "refuse this"):
         assert fact in page.text
         assert fact in markdown.text
     assert not page.links
@@ -116,3 +120,27 @@ def test_a_huge_model_gives_a_small_report_with_the_worst_layers_first(detector_
     assert len(build_markdown(Bundle(tmp_path, manifest))) < 5000
     assert ranges.index("block_9999/") < ranges.index("block_9998/")
     assert "±3, measured; clips 25%" in ranges
+
+
+def test_sensitivity_is_an_estimate_in_graph_order_without_unmeasured_layers(detector_bundle):
+    solution = replace(
+        solution_of(["first", "second", "third"]), harms={"third": 1e-2, "second": 0, "first": 1e-3}
+    )
+    text = Page(render_report(Bundle.open(detector_bundle).manifest, solution, [])).text
+    assert text.index("first: about 30 dB") < text.index("third: about 20 dB")
+    assert "150 dB" not in text and "1 layer with no measurable effect" in text
+
+
+@pytest.mark.parametrize(
+    ("peaks", "claim"),
+    [
+        ([255], "clips nothing"),
+        ([255] * 20 + [2550], "clips nothing, apart from outlier samples that reach 2.55e+03"),
+    ],
+)
+def test_clipping_is_claimed_only_where_it_happens(peaks, claim, detector_bundle):
+    pixels = np.arange(256, dtype=np.float32)[None] / 255
+    seen = sum((TensorStatistics.of((pixels * peak).round()) for peak in peaks), TensorStatistics())
+    plan = Plan({Edge("a", 0): ActivationScale(255 / 127, "measured")})
+    solution = replace(solution_of(["a"]), plan=plan, statistics={"a in": seen})
+    assert f"{claim}</p>" in render_report(Bundle.open(detector_bundle).manifest, solution, [])
