@@ -70,7 +70,7 @@ def test_the_usual_column_orders_need_no_key(predict, order):
 def test_any_column_order_can_be_named(order):
     found = preset("yolo-end2end", columns=order).candidates([rows_in(order)[None]], (64, 64))
     np.testing.assert_allclose(
-        np.column_stack(list(vars(found).values())), rows_in(["box", "score", "class"])
+        np.column_stack([found.boxes_xyxy, found.scores, found.class_ids]), rows_in(["box", "score", "class"])
     )
 
 

@@ -60,7 +60,8 @@ def test_a_classifier_may_flip_near_ties_but_not_sure_answers():
     tie, flipped = [np.array([[3, 3.01, 0, 0, 0]])], [np.array([[3.01, 3, 0, 0, 0]])]
     assert judged("imagenet", [*zip(sure, sure, strict=True), *[(tie, flipped)] * 4]) == ("pass", [])
     assert "top1_agreement" in judged("imagenet", list(zip(sure, [*sure[:6], *sure[:2]], strict=True)))[1]
-    assert judged("imagenet", [(each, [each[0] / 3]) for each in sure]) == ("fail", ["top_score_error"])
+    verdict, failed = judged("imagenet", [(each, [each[0] / 3]) for each in sure])
+    assert (verdict, failed) == ("fail", ["top_score_error", "label_score_error"])
     assert judged("imagenet", [(sure[0], sure[0])] * 8) == ("unverified", [])
 
 
