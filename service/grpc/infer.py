@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,12 +28,15 @@ _RAW_OUTPUT_CONTENTS, _INFER_RESPONSE = 6, 2
 _FINAL = [{"key": "triton_final_response", "value": {"bool_param": True}}]
 
 
-async def infer(context: ServerContext, message: Any, *, streamed: bool) -> bytes:
-    """Return a serialized `ModelInferResponse`, inside a `ModelStreamInferResponse` if `streamed`."""
+async def infer(context: ServerContext, message: Any, raw: Sequence[memoryview], *, streamed: bool) -> bytes:
+    """Return a serialized `ModelInferResponse`, inside a `ModelStreamInferResponse` if `streamed`.
+
+    `raw` is the request's `raw_input_contents`.
+    """
     target, started = (message.model_name, message.model_version or None), time.perf_counter()
     check_queue(context, context.repository.find(*target), tensors=True)
     # Bytes need no parsing, and lists of numbers would hold up the event loop.
-    request = _read(message) if message.raw_input_contents else await context.in_pool(partial(_read, message))
+    request = _read(message, raw) if raw else await context.in_pool(partial(_read, message, raw))
     deadline = start_deadline(context, request.header.parameters.timeout / 1e6)
     parsing_ms = 1000 * (time.perf_counter() - started)
 
@@ -47,13 +50,13 @@ async def infer(context: ServerContext, message: Any, *, streamed: bool) -> byte
     return job.future.result()
 
 
-def _read(message: Any) -> InferRequest:
-    inputs, raw = message.inputs, message.raw_input_contents
+def _read(message: Any, raw: Sequence[memoryview]) -> InferRequest:
+    inputs = message.inputs
     if max(len(inputs), len(message.outputs)) > _MAX_TENSORS:
         raise InputError(f"A request may have at most {_MAX_TENSORS} inputs and outputs.")
     if raw and (len(raw) != len(inputs) or any(tensor.contents.ListFields() for tensor in inputs)):
         raise InputError("Give raw_input_contents one entry for each input, or use contents for all inputs.")
-    blobs = [memoryview(raw[index]) if raw else None for index in range(len(inputs))]
+    blobs = [raw[index] if raw else None for index in range(len(inputs))]
     fields = {
         "id": message.id,
         "parameters": _parameters(message.parameters),

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
 
 # Each field is "type name number", and * marks a repeated one. On the wire, a map is a repeated entry.
 _TARGET = "string name 1, string version 2"
@@ -85,7 +86,9 @@ _ENUMS = {
     "DataType": "TYPE INVALID BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 STRING",
     "Format": "FORMAT NONE NHWC NCHW",
 }
-_LENGTH_DELIMITED = 2
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
+_MAX_FIELDS = 2048
 
 
 @cache
@@ -100,6 +103,39 @@ def field_header(number: int, size: int) -> bytes:
         header.append(size & 127 | 128)
         size >>= 7
     return bytes([*header, size])
+
+
+def split_field(data: bytes, number: int) -> tuple[bytes, list[memoryview]]:
+    """Return a message without a repeated bytes field, and views of that field's values.
+
+    Parsing would copy each tensor twice, and keep both copies while the request waits.
+    """
+    view, at, rest, values = memoryview(data), 0, [], []
+    for _ in range(_MAX_FIELDS):
+        if at == len(data):
+            return b"".join(rest), values
+        start, (tag, at) = at, _varint(data, at)
+        if (kind := tag & 7) in (_VARINT, _LENGTH_DELIMITED):
+            value, at = _varint(data, at)
+            size = value if kind == _LENGTH_DELIMITED else 0
+        else:
+            size = _FIXED_SIZES.get(kind, len(data))
+        if (at := at + size) > len(data):
+            break
+        if tag == number << 3 | _LENGTH_DELIMITED:
+            values.append(view[at - size : at])
+        else:
+            rest.append(view[start:at])
+    raise DecodeError("it is cut off, or has too many fields")
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for index, octet in enumerate(data[at : at + 10]):
+        value |= (octet & 127) << 7 * index
+        if octet < 128:
+            return value, at + index + 1
+    raise DecodeError("a number is cut off")
 
 
 @cache

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from quantrt.errors import InputError
 from service.context import ServerContext
 from service.errors import Cause, RequestError
 from service.grpc.infer import infer
-from service.grpc.messages import message_class
+from service.grpc.messages import message_class, split_field
 from service.grpc.methods import METHODS
 from service.http.connections import MAX_HEADER_BYTES, listen
 from service.http.middleware import ApiKey, missing_key, request_id_from
@@ -31,6 +31,7 @@ MAX_STREAMS = MAX_UPLOADS = 64
 MAX_PIPELINED = 8
 
 _INFER, _STREAM = "ModelInfer", "ModelStreamInfer"
+_RAW_INPUT_CONTENTS = 7
 _PROBES = ("ServerLive", "ServerReady")
 _MAX_DETAILS = 600  # Clients drop a call whose trailers, once escaped, are over 8 kB.
 _CODES = {
@@ -129,7 +130,9 @@ class GrpcServer:
             data = b"" if method in _PROBES else await self._upload(call)
             if method == _INFER:
                 return await self._infer(data, request, streamed=False)
-            fields = await METHODS[method](self._context, _parse(f"{method}Request", data))
+            with _parsing(f"{method}Request") as request_type:
+                message = request_type.FromString(data)
+            fields = await METHODS[method](self._context, message)
             return bytes(ParseDict(fields, message_class(f"{method}Response")()).SerializeToString())
 
     async def _upload(self, call: Any) -> bytes:
@@ -145,11 +148,13 @@ class GrpcServer:
         return data
 
     async def _infer(self, data: bytes, request: _Request, *, streamed: bool) -> bytes:
-        message = _parse("ModelInferRequest", data)
+        with _parsing("ModelInferRequest") as request_type:
+            rest, raw = split_field(data, _RAW_INPUT_CONTENTS)
+            message = request_type.FromString(rest)
         request.model, request.id = message.model_name, message.id
         with self._context.bodies.account() as take:
             take(len(data))
-            return await infer(self._context, message, streamed=streamed)
+            return await infer(self._context, message, raw, streamed=streamed)
 
     async def _stream(self, call: Any) -> None:
         """Answer in the order of the requests. A request that fails gets an error, and the stream goes on."""
@@ -250,7 +255,9 @@ def _headers(call: Any) -> list[tuple[bytes, bytes]]:
     ]
 
 
-def _parse(name: str, data: bytes) -> Any:
-    with suppress(DecodeError):
-        return message_class(name).FromString(data)
-    raise InputError(f"The message is not a valid {name}. Use a client of the KServe v2 protocol.")
+@contextmanager
+def _parsing(name: str) -> Iterator[Any]:
+    try:
+        yield message_class(name)
+    except DecodeError:
+        raise InputError(f"The message is not a valid {name}. Use a KServe v2 client.") from None

@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 import trustme
+from google.protobuf.message import DecodeError
 from tritonclient.utils import InferenceServerException
 
 from quantrt.errors import InputError
@@ -69,6 +70,25 @@ def test_every_field_has_the_number_and_type_of_tritons():
     assert len(names) == 23
     for name in names:
         compare(messages.message_class(name).DESCRIPTOR, getattr(pb, name).DESCRIPTOR)
+
+
+def test_splitting_off_the_tensors_agrees_with_protobufs_parser():
+    rng = np.random.default_rng(0)
+    good = pb.ModelInferRequest(model_name="m", id="r", raw_input_contents=[b"", b"a" * 200, b"bc"])
+    outcomes = set()
+    for _ in range(2000):
+        data = bytearray(good.SerializeToString())
+        data[rng.choice([*range(12), -3, -4])] = rng.integers(256)
+        try:
+            rest, raw = messages.split_field(bytes(data), 7)
+            found = pb.ModelInferRequest.FromString(rest)
+        except DecodeError:
+            outcomes.add("refused")
+            continue
+        found.raw_input_contents.extend(map(bytes, raw))
+        assert found == pb.ModelInferRequest.FromString(bytes(data))
+        outcomes.add("read")
+    assert outcomes == {"read", "refused"}
 
 
 def test_tensors_metadata_and_metrics_agree_with_rest(start):
