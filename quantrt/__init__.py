@@ -131,7 +131,7 @@ def build(
         effort: How long to search for an accurate result: "fast", "default" or "best".
         cache: A TensorRT or ONNX Runtime calibration cache to take the ranges from.
         full_cache: Calibrate every activation, for DLA and implicit quantization.
-        target: Old boards to add build files for, such as "jetpack4.4".
+        target: Boards to add build files for, such as "jetpack4.4". The cost is predicted for the first.
         recovery: Equalize channels, correct biases and return sensitive layers to float.
         keep_float: Names of layers to leave in float; * and ? are wildcards.
         keep_placement: Keep the source's Q/DQ pairs where they are, and add none.

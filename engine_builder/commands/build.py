@@ -25,7 +25,9 @@ def build(
     ] = False,
     target: Annotated[
         list[str] | None,
-        Option(help="Also write files for building with a board's trtexec, e.g. jetpack4.4."),
+        Option(
+            help="Also write files for building with a board's trtexec, e.g. jetpack4.4, and predict for it."
+        ),
     ] = None,
     preset: Annotated[
         str | None, Option(help="Model family, e.g. yolov8 (default: found on --calib).")

@@ -14,11 +14,13 @@ from engine_builder.evaluate.report.images import source_examples
 from engine_builder.evaluate.report.page import render_report
 from engine_builder.ir.run import Runner
 from engine_builder.ir.sqnr import sqnr_db
+from engine_builder.pipeline.alternatives import write_alternatives
 from engine_builder.pipeline.convert import Conversion, convert
 from engine_builder.pipeline.options import BuildOptions
 from engine_builder.pipeline.prepare import PreparedModel, prepare
 from engine_builder.pipeline.write import package_versions, write_cache, write_graphs, write_probe
 from engine_builder.quantize.caches.scales import warn_of_gaps
+from engine_builder.quantize.cost.summary import predicted_cost
 from engine_builder.quantize.coverage import coverage
 from engine_builder.quantize.steps import record_plan
 from quantrt.bundle import (
@@ -55,7 +57,7 @@ def build_bundle(options: BuildOptions) -> BuildResult:
     did not fail.
     """
     _check_paths(options)
-    parse_targets(options.targets)  # Report a misspelled target before the slow calibration.
+    parse_targets(options.folder_targets)  # Report a misspelled target before the slow calibration.
     builder = choose_builder(options.engine)
     prepared = prepare(options)
     conversion = convert(prepared, options)
@@ -142,7 +144,7 @@ def _write_graphs(
     folder: Path, prepared: PreparedModel, conversion: Conversion, options: BuildOptions
 ) -> list[str]:
     """Write the graphs, the calibration cache and the target folders. Returns the target names."""
-    solution, targets, scales = conversion.solution, parse_targets(options.targets), {}
+    solution, targets, scales = conversion.solution, parse_targets(options.folder_targets), {}
     graph = write_graphs(folder, conversion.portable, solution.model)
     if options.precision is Precision.INT8:
         # Equalization rescales tensors, which invalidates the source's ranges.
@@ -176,14 +178,16 @@ def _write(folder: Path, prepared: PreparedModel, conversion: Conversion, option
     targets = _write_graphs(folder, prepared, conversion, options)
     if options.probe and results:
         write_probe(folder, log.probes, results)
-    samples = prepared.calibration
+    samples, target = prepared.calibration, options.cost_target
+    shapes = {name: values.shape for name, values in log.probes[0].items()}
+    has_int8 = plan is not None and bool(plan.nodes)
     manifest = Manifest(
         source=prepared.source,
         model_sha256=sha256_of(folder / MODEL),
         precision=options.precision,
         inputs=prepared.inputs,
         outputs=prepared.outputs,
-        sample_shapes={name: values.shape for name, values in log.probes[0].items()},
+        sample_shapes=shapes,
         spec=prepared.pipeline.spec if prepared.pipeline else None,
         changes=log.changes,
         measured_on="data" if samples else "noise",
@@ -194,6 +198,10 @@ def _write(folder: Path, prepared: PreparedModel, conversion: Conversion, option
         imported_cache=prepared.imported,
         targets=targets,
         coverage=coverage(prepared.work, plan),
+        predicted_cost=predicted_cost(conversion.portable, target, shapes, prepared.model.graph)
+        if has_int8
+        else None,
+        alternatives=write_alternatives(folder, prepared, conversion, target, shapes),
         accuracy=conversion.accuracy,
         versions=package_versions(),
     )

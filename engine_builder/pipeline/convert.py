@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from engine_builder.data.samples import Sample
+from engine_builder.data.samples import Sample, Samples
 from engine_builder.evaluate.classes import decode_for_gate
 from engine_builder.evaluate.gate import MIN_SAMPLES, NO_THRESHOLDS, Comparison, Gate
 from engine_builder.ir.operators import WEIGHTED
@@ -52,6 +53,7 @@ def convert(job: PreparedModel, options: BuildOptions) -> Conversion:
         keep_placement=options.keep_placement,
         keep_float=_matching_layers(job.model.graph, options.keep_float),
         aim_db=options.min_sqnr_db,
+        target=options.cost_target,
     )
     conversion = _convert(job, options, settings)
     if conversion.lost_classes and conversion.solution.statistics:
@@ -106,26 +108,36 @@ def _convert(prepared: PreparedModel, options: BuildOptions, settings: Settings)
     )
     if checked is None or options.precision is Precision.FP16:
         return Conversion(solution, portable, Accuracy(reason=_why_unverified(prepared, options)))
-    survey = prepared.survey
-    gate = Gate(prepared.pipeline, prepared.limits, prepared.log.ranked, survey.classes if survey else ())
-    original = prepared.original or Reference(options.model, prepared.reference, "it was not tried")
-    source, bundle = original.open(), Runner(portable, fast=True)
-    if survey and prepared.pool and prepared.pipeline:
-        for sample in survey.witnesses(prepared.pool, checked).in_full():
-            gate.add_classes(
-                *(decode_for_gate(prepared.pipeline, sample, run(sample.feeds)) for run in (source, bundle))
-            )
-    samples = track(checked.in_full(), "Comparing with the source", len(checked))
-    accuracy = gate.compare(samples, source, bundle)
+    gate = run_gate(prepared, checked, portable, "Comparing with the source")
+    accuracy, survey = gate.verdict(), prepared.survey
     if accuracy.verdict == "pass" and prepared.held_out is None:
         accuracy.verdict, accuracy.reason = "unverified", _why_unverified(prepared, options)
-    original.record(accuracy)
+    reference_of(prepared).record(accuracy)
     if accuracy.verdict == "fail":
         blamed = _most_harmful(solution)
         accuracy.blamed_layers, accuracy.advice = blamed, _advice(options, blamed)
     return Conversion(
         solution, portable, accuracy, gate.worst, gate.examples, gate.lost_classes() if survey else ()
     )
+
+
+def reference_of(prepared: PreparedModel) -> Reference:
+    return prepared.original or Reference(Path(prepared.source.path), prepared.reference, "it was not tried")
+
+
+def run_gate(prepared: PreparedModel, checked: Samples, graph: gs.Graph, progress: str | None = None) -> Gate:
+    """Compare `graph` with the source on `checked`, under a progress bar if `progress` names one."""
+    survey = prepared.survey
+    gate = Gate(prepared.pipeline, prepared.limits, prepared.log.ranked, survey.classes if survey else ())
+    source, bundle = reference_of(prepared).open(), Runner(graph, fast=True)
+    if survey and prepared.pool and prepared.pipeline:
+        for sample in survey.witnesses(prepared.pool, checked).in_full():
+            gate.add_classes(
+                *(decode_for_gate(prepared.pipeline, sample, run(sample.feeds)) for run in (source, bundle))
+            )
+    samples = checked.in_full()
+    gate.compare(track(samples, progress, len(checked)) if progress else samples, source, bundle)
+    return gate
 
 
 def _most_harmful(solution: Solution) -> list[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import PositiveInt
 
+from engine_builder.checks.targets import Target, parse_target
 from engine_builder.data.samples import MAX_SAMPLES
 from quantrt.options import Effort, EngineChoice, Method, Precision
 
@@ -33,3 +34,14 @@ class BuildOptions:
     min_sqnr_db: float | None = None
     probe: bool = True
     spec_check: bool = True
+
+    @property
+    def cost_target(self) -> Target:
+        """The TensorRT whose fusion rules decide the placement and the predicted cost: the first target."""
+        return parse_target(self.targets[0]) if self.targets else Target.PORTABLE
+
+    @property
+    def folder_targets(self) -> list[str]:
+        """The targets that get a folder for trtexec. The others build from `model.onnx` as it is."""
+        without = (Target.PORTABLE, Target.TRT_11, Target.RTX)
+        return [name for name in self.targets if parse_target(name) not in without]

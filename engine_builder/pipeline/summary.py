@@ -6,6 +6,7 @@ from pathlib import Path
 from engine_builder.engine import describe_engine
 from engine_builder.evaluate.report.facts import describe_class_gaps, show_sqnr
 from engine_builder.pipeline.build import BuildResult
+from engine_builder.quantize.cost.summary import describe_cost
 from quantrt.bundle import REPORT
 from quantrt.bundle.manifest import Accuracy, Manifest, Measure
 from quantrt.console import count
@@ -13,14 +14,14 @@ from quantrt.options import Precision
 
 
 def summarize(result: BuildResult) -> str:
-    """Format a build's changes, INT8 coverage, accuracy and next steps."""
+    """Format a build's changes, predicted cost, INT8 layers, accuracy and next steps."""
     manifest, path = result.bundle.manifest, result.bundle.path
     lines = [
         f"Built {path} from {Path(manifest.source.path).name} ({', '.join(manifest.source.dialects)})",
         "",
     ]
     lines += _changes(manifest)
-    lines += ["", *_coverage(manifest)]
+    lines += [*_cost(manifest), "", *_coverage(manifest)]
     lines += describe_accuracy(manifest.accuracy)
     if manifest.accuracy.verdict == "fail":
         return "\n".join([*lines, "", f"The server will refuse {path}. See {path / REPORT}."])
@@ -68,6 +69,18 @@ def _changes(manifest: Manifest) -> list[str]:
     ]
 
 
+def _cost(manifest: Manifest) -> list[str]:
+    if manifest.predicted_cost is None:
+        return []
+    lines = ["", *describe_cost(manifest.predicted_cost, nodes=3)]
+    others = [
+        f"{one.label} ({cost.byte_ratio:.2f} of FP16's bytes)"
+        for one in manifest.alternatives
+        if (cost := one.predicted_cost) is not None
+    ]
+    return lines + [f"  Other plans that passed the gate: {', '.join(others)}"] * bool(others)
+
+
 def _coverage(manifest: Manifest) -> list[str]:
     coverage, calibration = manifest.coverage, manifest.calibration
     if manifest.precision is not Precision.INT8:
@@ -105,6 +118,8 @@ def _next_steps(result: BuildResult) -> list[str]:
         steps.append(
             ("quantrt build ... --preset NAME", "to get boxes or masks from images, and to serve it")
         )
+    if result.bundle.manifest.precision is Precision.INT8:
+        steps.append((f"quantrt tune {bundle}", "on the device, to serve the fastest of INT8 and FP16"))
     if result.engine is None or result.engine.flavour == "rtx":
         steps.append(
             (f"quantrt engine {bundle}", "on the Jetson or GPU machine, after copying the bundle there")

@@ -1,6 +1,7 @@
 """Text and table rows shared by the HTML and Markdown reports."""
 
 from engine_builder.ir.sqnr import IDENTICAL_DB
+from engine_builder.quantize.cost.summary import headline
 from quantrt.bundle.manifest import Accuracy, Manifest, Measure
 from quantrt.console import count, some
 from quantrt.options import Precision
@@ -60,10 +61,9 @@ def describe_precision(manifest: Manifest) -> str:
     coverage, calibration = manifest.coverage, manifest.calibration
     if manifest.precision is not Precision.INT8:
         return f"{manifest.precision.upper()}, with no INT8 layers."
-    text = (
-        f"INT8 in {coverage.int8_layers} of {count(coverage.layers, 'layer')} "
-        f"and {coverage.int8_multiply_add_share:.0%} of the multiply-adds."
-    )
+    text = f"INT8 in {coverage.int8_layers} of {count(coverage.layers, 'layer')}."
+    if (cost := manifest.predicted_cost) is not None:
+        text = " ".join([text, headline(cost), *cost.warnings])
     if calibration is None:
         return text
     return f"{text} Calibrated on {count(calibration.samples, 'sample')} by method {calibration.method}."

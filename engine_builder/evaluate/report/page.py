@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from engine_builder.evaluate.gate import Comparison
 from engine_builder.evaluate.report import facts
+from engine_builder.evaluate.report.cost import cost_section
 from engine_builder.evaluate.report.elements import name_list, remark, section, table, tag
 from engine_builder.evaluate.report.images import Example, examples_section, images_section
 from engine_builder.evaluate.report.layers import error_section, ranges_section
@@ -49,6 +50,7 @@ def render_report(
         examples_section(examples if worst is not None else (), labels),
         _measures(manifest.accuracy),
         _float_layers(manifest),
+        cost_section(manifest),
         _changes(manifest),
         images_section(worst, labels),
         error_section(solution),
