@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from engine_builder.pipeline.reference import Reference, choose_reference, kerne
 from engine_builder.pipeline.summary import describe_accuracy
 from engine_builder.specs.check import CHECK_OFF, require_sound_spec, withhold_pass
 from engine_builder.specs.fit import output_specs
+from engine_builder.specs.size import apply_spec_size
 from quantrt.bundle import FLOAT_MODEL, MODEL, Bundle
 from quantrt.bundle.manifest import Manifest
 from quantrt.console import track
@@ -196,6 +198,9 @@ def _open_source(
 ) -> tuple[Callable[[Tensors], Tensors], Reference]:
     """Also return what runs: the file, unless it fails on `sample`."""
     graph = load_graph(path)
+    if manifest.spec:
+        with suppress(InputError):  # `_pair` then says what the two models take.
+            apply_spec_size(graph, manifest.spec.preprocess)
     inputs = _pair(manifest.inputs, [tensor_spec(tensor) for tensor in graph.inputs], path, "takes")
     probe = {theirs: sample[ours] for ours, theirs in inputs.items()} if sample else noise_feeds(graph)
     fault = kernel_fault(graph)

@@ -23,6 +23,7 @@ from engine_builder.quantize.coverage import multiply_adds
 from engine_builder.specs.check import CHECK_OFF, require_sound_spec
 from engine_builder.specs.find import FoundSpec, open_with_spec, suggest_presets_on_error
 from engine_builder.specs.fit import fit_labels, fit_spec, output_specs
+from engine_builder.specs.size import apply_spec_size
 from quantrt.bundle.manifest import ImportedCache, Source
 from quantrt.console import working
 from quantrt.errors import InputError
@@ -67,6 +68,8 @@ def prepare(options: BuildOptions) -> PreparedModel:
         options.model, options.config, options.preset, options.calib, check=options.spec_check
     )
     check_weights(graph)
+    if draft:
+        apply_spec_size(graph, draft.spec.preprocess)
     limits = gate_limits(draft.spec.task if draft else None, options.thresholds, options.min_sqnr_db)
     path = options.model.resolve()
     source = Source(

@@ -11,6 +11,7 @@ import quantrt
 from engine_builder.checks import rules
 from engine_builder.checks.targets import Target
 from engine_builder.inspection.report import inspect_model
+from engine_builder.pipeline.evaluate import EvalOptions, evaluate
 from tests.doubles.machines import require_rtx
 from tests.graphs import int8_layers, model_of, normal, scales_at
 
@@ -134,3 +135,17 @@ def test_paddles_cache_gives_its_scales(tmp_path):
     )
 
     assert [scales_at(built, name)[0] for name in "ac"] == [np.float32(1 / 127), np.float32(4 / 127)]
+
+
+def test_a_model_exported_at_a_dummy_size_takes_its_specs_size(tmp_path, scene_folder):
+    model = saved(tmp_path, f"g (float[10,3,8,8] x) => (float[10,4,8,8] c) {{ {STEM} }}")
+    (tmp_path / "spec.toml").write_text('preset = "unet"\n[preprocess]\nheight = 48\nwidth = 64\n')
+
+    bundle = quantrt.build(
+        model, tmp_path / "b", config=tmp_path / "spec.toml", precision="fp32", engine="none"
+    )
+
+    shapes = [tensor.shape for tensor in (*bundle.manifest.inputs, *bundle.manifest.outputs)]
+    assert shapes == [(1, 3, 48, 64), (1, 4, 48, 64)]
+    options = EvalOptions(bundle=bundle.path, data=scene_folder, min_sqnr_db=100, max_samples=16)
+    assert evaluate(options).accuracy.verdict == "pass"
