@@ -1,4 +1,4 @@
-"""Accuracy and cost of quantrt beside ONNX Runtime's quantizer and NVIDIA ModelOpt, in simulated INT8.
+"""Accuracy and predicted engine cost of quantrt beside ONNX Runtime's quantizer and NVIDIA ModelOpt, in simulated INT8.
 
     python benchmarks/accuracy.py MODELS --calib IMAGES --data LABELLED --work SCRATCH --modelopt PYTHON
     python benchmarks/accuracy.py MODELS --calib IMAGES --work SCRATCH --memory
@@ -30,7 +30,7 @@ from engine_builder.ir.load import load_graph
 from engine_builder.ir.run import Runner
 from engine_builder.pipeline.options import BuildOptions
 from engine_builder.pipeline.prepare import PreparedModel, prepare
-from engine_builder.quantize.coverage import multiply_adds
+from engine_builder.quantize.cost import predict_cost
 from quantrt.bundle import MODEL, Bundle
 from quantrt.console import note, say
 from quantrt.errors import InputError, QuantrtError
@@ -100,22 +100,12 @@ def score(model: Path, prepared: PreparedModel, options: argparse.Namespace) -> 
     return labelled.scores[0]
 
 
-def int8_shares(model: Path, prepared: PreparedModel) -> list[str]:
-    """Count INT8 layers the same way for all tools: a layer is INT8 if both inputs are dequantized."""
-
-    def dequantized(tensor) -> bool:
-        while tensor.inputs and tensor.inputs[0].op in ("Transpose", "Reshape", "Identity"):
-            tensor = tensor.inputs[0].inputs[0]
-        return bool(tensor.inputs) and tensor.inputs[0].op == "DequantizeLinear"
-
-    graph = load_graph(model)
-    work = multiply_adds(graph, prepared.log.probes[0])
-    int8 = {node.name for node in graph.nodes if node.name in work and all(map(dequantized, node.inputs[:2]))}
-    convs = {node.name for node in graph.nodes if node.op == "Conv"}
-    share = sum(work[name] for name in int8) / sum(work.values())
+def predicted(model: Path, source: Path) -> list[str]:
+    """Bytes and kernels as shares of the source's in FP16: with the confirmed fusions, then at best."""
+    cost = predict_cost(load_graph(model), baseline=load_graph(source))
     return [
-        f"{len(convs & int8)}/{len(convs)} ({len(convs & int8) / max(len(convs), 1):.0%})",
-        f"{share:.1%}",
+        f"{cost.byte_ratio:.2f} / {cost.best_byte_ratio:.2f}",
+        f"{cost.kernel_ratio:.2f} / {cost.best_kernel_ratio:.2f}",
     ]
 
 
@@ -140,7 +130,13 @@ def accuracy_rows(name: str, options: argparse.Namespace) -> Iterator[list[str]]
             yield [name, "source", f"{scored.source.value:.2f} {scored.name}", *[""] * 7]
         first, gate = False, Bundle.open(model.parent).manifest.accuracy.verdict if ours else "none"
         figures = [f"{scored.bundle.value:.2f}", scored.difference.show(signed=True), gate]
-        yield [name, tool, *figures, *int8_shares(model, prepared), *(f"{cost[key]:.0f}" for key in COSTS)]
+        yield [
+            name,
+            tool,
+            *figures,
+            *predicted(model, model_file(name, options)),
+            *(f"{cost[key]:.0f}" for key in COSTS),
+        ]
 
 
 def derive_images(calib: Path, number: int, folder: Path) -> None:
@@ -209,8 +205,8 @@ def main() -> None:
             "Score",
             "Change (95% interval)",
             "Gate",
-            "INT8 Convs",
-            "INT8 multiply-adds",
+            "Predicted bytes",
+            "Predicted kernels",
         ]
         headings += COSTS.values()
     else:

@@ -19,7 +19,8 @@ def portable_graph(model: FloatModel, plan: Plan) -> gs.Graph:
     """Build the Q/DQ graph for `plan`. Does not mutate `model`."""
     model = model.copy()
     graph = model.graph
-    trim_saturations(model, {edge: entry.scale for edge, entry in plan.activations.items()})
+    if model.saturations:
+        trim_saturations(model, {edge: entry.scale for edge, entry in plan.activations.items()})
     merge_clamps(graph, apart={edge.node for edge in plan.activations})
     editor, nodes = Editor(graph), {node.name: node for node in graph.nodes}
     for name, offsets in plan.bias_offsets.items():

@@ -28,11 +28,15 @@ class Planner:
     weight_samples: Samples
     bias_samples: Samples
     max_fitted_depth: int
+    _placed: tuple[FloatModel, list[str], Placement] | None = None
     _weights: dict[_Key, WeightScales] = field(default_factory=dict)
     _offsets: dict[_Key, Array | None] = field(default_factory=dict)
 
     def place(self, solution: Solution) -> Placement:
-        return self.settings.place(solution.model, solution.harmful, shapes=self.shapes)
+        model, in_float = solution.model, list(solution.harmful)
+        if self._placed is None or self._placed[0] is not model or self._placed[1] != in_float:
+            self._placed = model, in_float, self.settings.place(model, in_float, shapes=self.shapes)
+        return self._placed[2]
 
     def plan(self, solution: Solution) -> Solution:
         """Return `solution` with the plan and the statistics that its choices lead to."""
