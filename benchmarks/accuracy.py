@@ -1,4 +1,4 @@
-"""Accuracy and predicted engine cost of quantrt beside ONNX Runtime's quantizer and NVIDIA ModelOpt, in simulated INT8.
+"""Simulated INT8 accuracy and predicted engine cost of quantrt, ONNX Runtime and NVIDIA ModelOpt.
 
     python benchmarks/accuracy.py MODELS --calib IMAGES --data LABELLED --work SCRATCH --modelopt PYTHON
     python benchmarks/accuracy.py MODELS --calib IMAGES --work SCRATCH --memory

@@ -24,15 +24,16 @@ _WINDOW = 32
 class Estimate(NamedTuple):
     time: float
     kernels: int  # In the best case.
+    bytes: int  # With the confirmed fusions only.
 
     def minus(self, other: "Estimate") -> "Estimate":
-        return Estimate(self.time - other.time, self.kernels - other.kernels)
+        return Estimate(self.time - other.time, self.kernels - other.kernels, self.bytes - other.bytes)
 
 
 def estimate(flow: Dataflow, pairs: Pairs, rules: Rules, outside: Mapping[Read, Hashable] = {}) -> Estimate:
     sure, best = (predict_kernels(flow, pairs, each, outside) for each in (rules, rules.best_case()))
     time = (1 - _BEST_CASE_WEIGHT) * sum(map(_time, sure)) + _BEST_CASE_WEIGHT * sum(map(_time, best))
-    return Estimate(time, len(best))
+    return Estimate(time, len(best), sum(kernel.bytes for kernel in sure))
 
 
 def _time(kernel: Kernel) -> float:

@@ -7,6 +7,7 @@ not yet rounded, as in GPTQ (Frantar et al., 2023).
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -53,9 +54,11 @@ def learn_rounding(
         for tensors in map(run, samples):
             for fit in fits:
                 fit.observe(tensors[fit.layer.inputs[0].name])
-        for fit in (fit for fit in fits if fit.patches):
+        for fit in (fit for fit in fits if fit.is_usable()):
             edge = Edge(fit.layer.name, 1)
-            learned[edge] = fit.solve(learned[edge])
+            # Inputs that barely vary can leave the equations singular. The nearest integers then stay.
+            with suppress(np.linalg.LinAlgError):
+                learned[edge] = fit.solve(learned[edge])
     return learned
 
 
@@ -103,6 +106,9 @@ class _Fit:
         self._moments += rounded.transpose(0, 2, 1) @ rounded
         self.patches += exact.shape[1]
         self._sums += rounded.sum(axis=1)
+
+    def is_usable(self) -> bool:
+        return self.patches > 0 and bool(np.isfinite(self._moments).all() and np.isfinite(self._errors).all())
 
     def solve(self, scales: WeightScales) -> WeightScales:
         """Return the step of each output channel, with its integers."""

@@ -47,7 +47,9 @@ _AMPLE_DB = 10
 # A layer this noisy will get a Mul or fall back to float. Until then it would hide what other steps gain.
 _HOPELESS_NOISE, _MAX_HOPELESS_SHARE = 0.02, 0.05
 # A step must remove this many times the target distortion for each 100% of FP16's time that it adds.
-_MIN_RATE, _MIN_RATE_FOR_A_THRESHOLD = 125, 1
+_MIN_RATE, _MIN_RATE_IF_REQUIRED = 150, 1
+# Steps stop before the engine moves this share of FP16's bytes, even if no unconfirmed fusion happens.
+_MAX_BYTE_RATIO = 0.84
 # The alternatives have a higher and a lower aim and rate. Each must differ in cost to be worth storing.
 _ALTERNATIVE_FACTOR, _MIN_COST_APART = 4, 0.015
 _ALTERNATIVES = {"more-accurate": 1 / _ALTERNATIVE_FACTOR, "faster": _ALTERNATIVE_FACTOR}
@@ -212,13 +214,17 @@ class _Search:
         start, distortion = self.best, 10 ** (-self.best_db / 10)
         # Sensitivities add up only roughly, so the aim is set a little beyond what is needed.
         aim = 0.8 * 10 ** (-self.aim_db / 10)
-        # A threshold that the user set is met at almost any price.
-        rate = aim * (_MIN_RATE_FOR_A_THRESHOLD if self.settings.aim_db else _MIN_RATE)
+        insists = self.settings.accuracy_first or bool(self.settings.aim_db)
+        rate, tradeoff = aim * (_MIN_RATE_IF_REQUIRED if insists else _MIN_RATE), self._tradeoff()
         with working("Weighing accuracy against speed"):
-            curve = self._tradeoff().curve(self._equalizations(), distortion, rate / _ALTERNATIVE_FACTOR)
-        chosen, alternatives = cut_curve(curve, distortion, aim, rate), []
+            curve = tradeoff.curve(self._equalizations(), distortion, rate / _ALTERNATIVE_FACTOR)
+        spare = _MAX_BYTE_RATIO - tradeoff.byte_ratio
+        # A model that starts above the limit has no clear gain over FP16 to protect.
+        spare = spare if spare > 0 and not insists else np.inf
+        chosen, alternatives = cut_curve(curve, distortion, aim, rate, spare), []
+        self.best = start = replace(start, traded_accuracy=not insists)
         for label, factor in _ALTERNATIVES.items() if self.settings.effort is not Effort.FAST else ():
-            steps = cut_curve(curve, distortion, factor * aim, factor * rate)
+            steps = cut_curve(curve, distortion, factor * aim, factor * rate, spare if factor > 1 else np.inf)
             if abs(sum(step.cost for step in steps) - sum(step.cost for step in chosen)) >= _MIN_COST_APART:
                 other = self.planner.plan(_with_steps(start, steps))
                 start = replace(start, statistics=other.statistics)

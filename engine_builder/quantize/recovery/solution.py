@@ -27,6 +27,8 @@ class SearchSettings:
     touch_trained: bool = False
     # The TensorRT release whose fusion rules decide the placement.
     target: Target = Target.PORTABLE
+    # Reach the target SQNR at almost any predicted cost, as with `aim_db`.
+    accuracy_first: bool = False
 
     def place(
         self,
@@ -70,3 +72,5 @@ class Solution:
     fits_ranges: bool = False
     shifts_ranges: bool = False
     reconstructs_weights: bool = False
+    # Speed limited the recovery, so `accuracy_first` may give a more accurate plan.
+    traded_accuracy: bool = False

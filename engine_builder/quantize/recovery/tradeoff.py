@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from engine_builder.ir.float_model import Edge, FloatModel
+from engine_builder.quantize.cost.estimate import Estimate
 from engine_builder.quantize.placement import Placement, Placer
 from engine_builder.quantize.plan import Plan
 from engine_builder.quantize.recovery.equalize import Equalization, equalize
@@ -32,19 +33,26 @@ class Step:
     mul: Equalization | None = None
     gain: float = 0.0  # The distortion that it removes.
     cost: float = 0.0  # The predicted time that it adds, as a share of FP16's.
+    added_bytes: float = 0.0  # Likewise, if no unconfirmed fusion happens.
 
     @property
     def rate(self) -> float:
         return math.inf if self.cost < -_MIN_COST else self.gain / max(self.cost, _MIN_COST)
 
 
-def cut_curve(curve: Sequence[Step], distortion: float, aim: float, rate: float) -> Sequence[Step]:
-    """Keep the first steps, as many as make distortion above the aim plus `rate` times the cost least."""
+def cut_curve(
+    curve: Sequence[Step], distortion: float, aim: float, rate: float, spare_bytes: float = math.inf
+) -> Sequence[Step]:
+    """Keep the first steps, as many as make distortion above the aim plus `rate` times the cost least.
+
+    Unless a step is decisive, the bytes that they add stay within `spare_bytes`.
+    """
     totals, cost = [max(distortion, aim)], 0.0
     for step in curve:
-        cost += 0 if step.gain >= _DECISIVE_SHARE * distortion else step.cost
-        distortion -= step.gain
-        totals.append(max(distortion, aim) + rate * cost)
+        decisive = step.gain >= _DECISIVE_SHARE * distortion
+        cost += 0 if decisive else step.cost
+        distortion, spare_bytes = distortion - step.gain, spare_bytes - step.added_bytes
+        totals.append(max(distortion, aim) + rate * cost if decisive or spare_bytes >= 0 else math.inf)
     return curve[: totals.index(min(totals))]
 
 
@@ -70,8 +78,9 @@ class Tradeoff:
         self._placer, self._left = placer_of(model), dict(sensitivity)
         transposed = {node.name for node in model.graph.nodes if node.op == "ConvTranspose"}
         self._work = {name: own for name, own in work.items() if name not in transposed}
-        self._fp16_time = self._placer.estimate_fp16().time or 1
-        self._start = self._time = self._placer.estimate(placement).time
+        self._fp16 = self._placer.estimate_fp16()
+        self._start = self._now = self._placer.estimate(placement)
+        self.byte_ratio = self._start.bytes / (self._fp16.bytes or 1)
         self._in_float: set[str] = set()
 
     def curve(self, equalizations: Sequence[Equalization], distortion: float, min_rate: float) -> list[Step]:
@@ -83,7 +92,7 @@ class Tradeoff:
             for s in ranked
             if s.mul and self._gain(s) >= min(min_rate * _MIN_COST, _DECISIVE_SHARE * distortion)
         ]
-        muls, curve = [Step(mul=each, cost=self._mul_cost(each)) for each in hopeful], []
+        muls, curve = [self._mul_step(each) for each in hopeful], []
         head = Step([name for name in transformer_head(self._model.graph, self._work) if name in self._left])
         queue = [self._priced(step) for step in (*muls, *self._float_candidates(), head)]
         while queue := [replace(step, gain=gain) for step in queue if (gain := self._gain(step)) > 0]:
@@ -135,23 +144,30 @@ class Tradeoff:
         # The Mul's result has no zero point, so it loses what that gained.
         return min(mul.noise_after / max(mul.noise_before, 1e-30) * (entry.scale / entry.step) ** 2, 1)
 
-    def _mul_cost(self, mul: Equalization) -> float:
+    def _mul_step(self, mul: Equalization) -> Step:
         model = self._model.copy()
         equalize(model, [mul])
-        return (self._placer_of(model).estimate(self._placement).time - self._start) / self._fp16_time
+        return self._with_cost(
+            Step(mul=mul), self._placer_of(model).estimate(self._placement).minus(self._start)
+        )
 
     def _priced(self, step: Step) -> Step:
-        cost = step.cost
-        if step.mul is None and self._gain(step) > 0:
-            time = self._placer.estimate(self._placement, self._in_float.union(step.float_nodes)).time
-            cost = (time - self._time) / self._fp16_time
-        return replace(step, cost=cost)
+        if step.mul is not None or self._gain(step) <= 0:
+            return step
+        after = self._placer.estimate(self._placement, self._in_float.union(step.float_nodes))
+        return self._with_cost(step, after.minus(self._now))
+
+    def _with_cost(self, step: Step, change: Estimate) -> Step:
+        fp16 = self._fp16
+        return replace(
+            step, cost=change.time / (fp16.time or 1), added_bytes=change.bytes / (fp16.bytes or 1)
+        )
 
     def _take(self, step: Step) -> None:
         if step.mul is None:
             self._in_float.update(step.float_nodes)
             self._left.update(dict.fromkeys(step.float_nodes, 0.0))
-            self._time += step.cost * self._fp16_time
+            self._now = self._placer.estimate(self._placement, self._in_float)
         else:
             for name in self._left.keys() & step.mul.layers:
                 self._left[name] *= self._share_left(step.mul)

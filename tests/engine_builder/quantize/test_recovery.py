@@ -197,3 +197,7 @@ def test_the_faster_alternative_gives_up_accuracy_for_bytes(tmp_path):
     decibels = [sqnr(run(source), run(graph)) for graph in graphs]
     costs = [predict_cost(graph).bytes for graph in graphs]
     assert decibels == sorted(set(decibels)) and costs == sorted(set(costs))
+
+
+def test_the_curve_is_cut_before_the_limit_on_bytes():
+    assert len(cut_curve([Step(gain=0.1, added_bytes=0.01)] * 5, 1.0, 0.0, 1, spare_bytes=0.025)) == 2
