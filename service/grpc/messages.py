@@ -110,7 +110,9 @@ def split_field(data: bytes, number: int) -> tuple[bytes, list[memoryview]]:
 
     Parsing would copy each tensor twice, and keep both copies while the request waits.
     """
-    view, at, rest, values = memoryview(data), 0, [], []
+    view, at = memoryview(data), 0
+    rest: list[memoryview] = []
+    values: list[memoryview] = []
     for _ in range(_MAX_FIELDS):
         if at == len(data):
             return b"".join(rest), values
