@@ -106,10 +106,12 @@ class Checker:
         samples = track(self._samples(), f"Checking the results of '{candidate.name}'", total)
         accuracy = Gate(pipeline, self._limits).compare(samples, self._expected(candidate, record), run)
         limited = [one for one in accuracy.measures if one.minimum is not None or one.maximum is not None]
-        if limited or self._bundle.manifest.precision is not Precision.INT8:
+        is_int8 = self._bundle.manifest.precision is Precision.INT8
+        # Verification is strict enough for a float engine, unless it was built with --no-verify.
+        if limited or (not is_int8 and record.comparison is not None):
             return accuracy
         # Nothing was decoded, as for raw tensors or images without objects. Compare the tensors instead.
-        least_db = min(self._quantization_db(record) - _MARGIN_DB, _ENOUGH_DB)
+        least_db = min(self._quantization_db(record) - _MARGIN_DB, _ENOUGH_DB) if is_int8 else _ENOUGH_DB
         found_db = next((one.value for one in accuracy.measures if one.name == SQNR), -IDENTICAL_DB)
         if found_db < least_db:
             accuracy.verdict = "fail"

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from quantrt.bundle.manifest import Accuracy, PredictedCost
+from quantrt.console import count
 from quantrt.options import Precision
 
 # Only a right candidate can win. An unproven one showed no fault, but on too little evidence.
@@ -63,7 +64,8 @@ def summarize(tuning: Tuning) -> str:
     lines += [f"{one.name}: " + one.detail.replace("\n", "\n  ") for one in trials if one.detail]
     if tuning.measured:
         lines.append(tuning.check)
-        lines.append(f"Times are of the GPU alone, for a batch of {tuning.batch}, over {tuning.runs} runs.")
+        runs = count(tuning.runs or 0, "run")
+        lines.append(f"Times are of the GPU alone, for a batch of {tuning.batch}, over {runs}.")
     return "\n".join([*lines, *_choice(tuning)]).rstrip()
 
 

@@ -15,6 +15,7 @@ from PIL import Image
 
 from quantrt.cli.demo.processes import running_server
 from tests.commands import quantrt
+from tests.doubles.bundles import make_implicit_bundle
 from tests.doubles.machines import pretend_gpu, require_binding
 
 BUNDLE = Path(__file__).parents[2] / "fixtures/format1/bundle"
@@ -124,3 +125,13 @@ def test_without_a_gpu_the_candidates_are_listed_with_their_predicted_cost(tmp_p
     assert column(trials, "status") == dict.fromkeys(["fp16", "bundle", "cache"], "not measured")
     assert not result["measured"] and trials["bundle"]["predicted_cost"]["kernels"] > 0
     assert "Nothing was measured" in log and not list(tmp_path.iterdir())
+
+
+def test_raw_tensors_are_held_to_their_sqnr(env, tmp_path):
+    """The scripted error, at 10 dB, is too small for the engine's own verification."""
+    bundle = make_implicit_bundle(tmp_path / "b").path
+    (bundle / "calibration.cache").unlink()
+    timings = {"FAKE_TENSORRT_SCRIPT": json.dumps({"int8:1": {"gain": 0.7}, "float": {"ms": 4}})}
+    table = quantrt("tune", bundle, "--runs", 1, "--engine-dir", tmp_path / "e", env=env | timings).stdout
+
+    assert "bundle: Its outputs are 10 dB from the CPU's, under 20 dB." in table and "Chose 'fp16'" in table
