@@ -55,9 +55,11 @@ def track(items: Iterable[T], description: str, total: int | None = None) -> Ite
         return
     from rich.console import Console
     from rich.markup import escape
-    from rich.progress import track as rich_track
+    from rich.progress import Progress
 
-    yield from rich_track(items, escape(printable(description)), total=total, console=Console(stderr=True))
+    # Rich would also send to stderr the results that are meant for a pipe or a file.
+    with Progress(console=Console(stderr=True), redirect_stdout=sys.stdout.isatty()) as progress:
+        yield from progress.track(items, total=total, description=escape(printable(description)))
 
 
 @contextmanager

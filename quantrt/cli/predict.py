@@ -34,7 +34,7 @@ def predict(
     images: Annotated[
         list[str],
         typer.Argument(
-            metavar="SOURCE...", help="Images, folders of them, videos, an rtsp:// URL or /dev/videoN."
+            metavar="SOURCE", help="Images, folders of them, videos, an rtsp:// URL or /dev/videoN."
         ),
     ],
     out: Annotated[

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 import quantrt
 from quantrt.cli.app import make_app
+from quantrt.cli.predict import predict as predict_command
 from quantrt.runtime.video.source import VideoSource
 from quantrt.vision.tracking import Tracker
 from tests.extras import needs_module, needs_program
@@ -75,6 +76,14 @@ def test_the_command_prints_every_frame_with_stable_ids_and_draws_a_video(detect
     with av.open(str(tmp_path / "drawn.mp4")) as drawn:
         assert [frame.time for frame in drawn.decode(video=0)] == [n / 25 for n in range(FRAMES)]
     assert "frame 1 at 0.04 s: 3 detections" in predict(detector_bundle, clip).stdout
+
+
+def test_a_progress_bar_leaves_the_lines_on_stdout(detector_bundle, clip, capsys, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    predict_command(detector_bundle, [clip], jsonl=True, backend="onnxruntime", threads=1)
+    printed = capsys.readouterr()
+    assert len(list(map(json.loads, printed.out.splitlines()))) == FRAMES and "100%" in printed.err
 
 
 @pytest.mark.parametrize(
