@@ -1,5 +1,6 @@
 """The implementation of `quantrt build`: convert an ONNX file to a bundle."""
 
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,16 +29,18 @@ from quantrt.bundle import (
     MANIFEST,
     MODEL,
     REPORT,
+    SPEC,
     Bundle,
     check_replaceable,
     is_bundle,
     staged_bundle,
 )
 from quantrt.bundle.manifest import Calibration, Manifest
-from quantrt.console import warn, working
+from quantrt.console import note, warn, working
 from quantrt.errors import InputError, VerdictError, describe_invalid
 from quantrt.files import sha256_of
 from quantrt.options import Precision
+from quantrt.tensors import Tensors
 
 __all__ = ["BuildOptions", "BuildResult", "build_bundle"]
 
@@ -68,12 +71,15 @@ def build_bundle(options: BuildOptions) -> BuildResult:
             manifest = _write(folder, prepared, conversion, options)
             report = _report(Bundle(out, manifest), prepared, conversion, options)
             (folder / REPORT).write_text(report, encoding="utf-8")
+            _write_spec(folder, prepared, options)
             write_facts(Bundle(folder, manifest))
         engine = (
             build_engine(Bundle(folder, manifest), builder, folder / ENGINES)
             if builder and not failed
             else None
         )
+    if prepared.found_spec:
+        note(f"The spec that was found is saved as {out / SPEC}. To change it, edit it and pass --config.")
     if manifest.accuracy.verdict == "unverified":
         _warn_if_suspect(manifest)
     return BuildResult(Bundle(out, manifest), engine)
@@ -119,11 +125,24 @@ def _check_paths(options: BuildOptions) -> None:
         check_replaceable(options.out)
         out = options.out.resolve()
         given = [path for path in (options.model, options.calib, options.config, options.cache) if path]
+        given = [path for path in given if not (path is options.config and _is_saved_spec(options))]
         inside = [path for path in given if path.exists() and path.resolve().is_relative_to(out)]
     except (OSError, RuntimeError) as error:  # A name that is too long, or a loop of links.
         raise InputError(f"Cannot use a path: {error}. Check the paths given.") from error
     if inside:
         raise InputError(f"Building into '{options.out}' would delete '{inside[0]}'. Choose another --out.")
+
+
+def _is_saved_spec(options: BuildOptions) -> bool:
+    return options.config is not None and options.config.resolve() == options.out.resolve() / SPEC
+
+
+def _write_spec(folder: Path, prepared: PreparedModel, options: BuildOptions) -> None:
+    """Save a spec that was found, or keep the one that the user edited in the old bundle."""
+    if prepared.found_spec:
+        (folder / SPEC).write_text(prepared.found_spec, encoding="utf-8")
+    elif _is_saved_spec(options):
+        shutil.copyfile(options.out / SPEC, folder / SPEC)
 
 
 def _failure_folder(out: Path) -> Path:
@@ -174,7 +193,11 @@ def _write(folder: Path, prepared: PreparedModel, conversion: Conversion, option
     description = "Equalized the ranges of the input channels"
     log.step("equalize_channels", description, "exact", list(solution.equalized), solution.model.graph)
     record_plan(log, solution.model, solution.plan)
-    wanted, results = log.run(prepared.reference), log.run(conversion.portable)
+    original, results = prepared.original, log.run(conversion.portable)
+    if original and not original.stand_in:
+        wanted: list[Tensors] | None = list(map(original.open(fast=False), log.probes))
+    else:
+        wanted = log.run(prepared.reference)
     targets = _write_graphs(folder, prepared, conversion, options)
     if options.probe and results:
         write_probe(folder, log.probes, results)

@@ -47,6 +47,8 @@ class SpecCheck:
     fault: str | None = None  # Why it cannot be right.
     doubt: str | None = None  # Why it is probably wrong.
     warning: str | None = None
+    # What is wrong with its results. It is the model's own doing, unless another spec does better.
+    symptom: str | None = None
     evidence: Evidence | None = None
 
 
@@ -63,25 +65,30 @@ def check_spec(pipeline: Pipeline, run: Run, images: Sequence[Array] = ()) -> Sp
         return SpecCheck(fault)
     if _ignores_moves(own):
         runner.advance([own], ROUNDS[2])
-    rival = _better_input(own, runner)
-    evidence, problems = own.weigh(), []
-    if unmoved := _ignores_moves(own):
-        problems.append(
-            f"only {evidence.consistency:.0%} of its results follow a flip or a shift of the image"
-        )
-    if rival is not None:
-        theirs = rival.weigh()
-        problems.append(
-            f"the input ({describe_input(rival.pipeline)}) gives surer and steadier results than its "
-            f"({describe_input(pipeline)}): strength {theirs.strength:.2f} against {evidence.strength:.2f}"
-        )
-        # Finding little is no sign of a wrong spec: most images of an inspection line show no defect.
-        often = 4 * evidence.images_with_findings >= len(evidence.total)
-        unmoved |= often and theirs.lead_over(evidence) >= _WIDE_LEAD
-    if not problems:
-        return SpecCheck(evidence=evidence)
-    text = f"The spec may be wrong: on {count(len(evidence.total), 'image')}, {', and '.join(problems)}."
-    return SpecCheck(doubt=text if unmoved else None, warning=text, evidence=evidence)
+    symptom = _symptom(own)
+    rival = None if symptom else _better_input(own, runner)
+    evidence = own.weigh()
+    opening = f"The spec may be wrong: on {count(len(evidence.total), 'image')},"
+    if rival is None:
+        doubt = symptom and f"{opening} {symptom}."
+        return SpecCheck(doubt=doubt, warning=doubt, symptom=symptom, evidence=evidence)
+    theirs = rival.weigh()
+    warning = (
+        f"{opening} the input ({describe_input(rival.pipeline)}) gives surer and steadier results than the "
+        f"spec's ({describe_input(pipeline)}): {theirs.strength:.2f} against {evidence.strength:.2f}."
+    )
+    # Finding little is no sign of a wrong spec: most images of an inspection line show no defect.
+    often = 4 * evidence.images_with_findings >= len(evidence.total)
+    doubt = warning if often and theirs.lead_over(evidence) >= _WIDE_LEAD else None
+    return SpecCheck(doubt=doubt, warning=warning, evidence=evidence)
+
+
+def _symptom(trial: Trial) -> str | None:
+    if all(plain.everywhere for plain, _ in trial.pairs):
+        return "it finds an object at every position"
+    if _ignores_moves(trial):
+        return f"only {trial.weigh().consistency:.0%} of its results follow a flip or a shift of the image"
+    return None
 
 
 def _ignores_moves(trial: Trial) -> bool:
@@ -129,10 +136,8 @@ def require_sound_spec(pipeline: Pipeline, graph: gs.Graph, samples: Samples | N
         ranking = SpecSearch(graph, pipeline.outputs, run).rank(images) if wanted else None
         if ranking and ranking.best:
             fix = _propose(ranking)
-            evidence, better = check.evidence, ranking.best.evidence
-            # Results that ignore the image may be the model's own doing, unless another spec's do not.
-            if evidence and evidence.consistency < _MIN_CONSISTENCY and better.beats(evidence, _WIDE_LEAD):
-                fault = "its results do not follow a flip or a shift of the image"
+            if check.symptom and check.evidence and ranking.best.evidence.beats(check.evidence, _WIDE_LEAD):
+                fault = check.symptom
         elif fault:
             sound = SpecSearch(graph, pipeline.outputs, run).without_faults(images or synthetic_images())
             names = [each.candidate.describe() for each in sound]

@@ -27,8 +27,9 @@ from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Array, TensorSpec
 
 # The leads that decide. A stretched image has larger objects, which gains up to 10% with any model, so a
-# family's own preset is given up only for more.
+# family's own preset keeps its resize against more.
 _MARGIN, _MARGIN_OVER_PRESET = 0.12, 0.25
+_TIE = 0.04
 _SHOWN = 8
 
 
@@ -58,6 +59,13 @@ class Entry:
         """Of candidates with equal results, the one nearest to a preset is kept."""
         return sum(map(len, self.candidate.changes.values())), not self.names_fit, not self.labels_fit
 
+    @property
+    def pixel_values(self) -> tuple[str, str]:
+        """The channel order and the scaling."""
+        pipeline = self.trial.pipeline
+        settings = pipeline.spec.preprocess
+        return settings.channel_order, "" if takes_bytes(pipeline) else scaling_of(settings)
+
     def describe(self) -> str:
         return f"{self.candidate.describe()} ({describe_input(self.trial.pipeline)})"
 
@@ -68,6 +76,15 @@ class Entry:
             (self.trial.input_key, self.trial.task) == (other.trial.input_key, other.trial.task)
             and len(own.total) == len(theirs.total)
             and np.allclose([own.shared, own.total], [theirs.shared, theirs.total], rtol=1e-3)
+        )
+
+    def only_adds_to(self, other: "Entry") -> bool:
+        """Whether this reads angles or keypoints out of what are class scores to `other`, which works."""
+        return (
+            type(other.trial.task) in type(self.trial.task).__mro__[1:]
+            and self.trial.input_key == other.trial.input_key
+            and other.evidence.convincing
+            and self.evidence.lead_over(other.evidence) < 0.5
         )
 
     def beats(self, other: "Entry") -> bool:
@@ -81,7 +98,7 @@ class Entry:
         refuted = theirs.images_with_findings >= ROUNDS[1] and theirs.consistency < own.consistency / 3
         if refuted and own.convincing and own.strength > theirs.strength:
             return True
-        protected = other.is_family_preset and not self.is_family_preset
+        protected = other.is_family_preset and self.pixel_values == other.pixel_values
         return own.beats(theirs, _MARGIN_OVER_PRESET if protected else _MARGIN)
 
 
@@ -142,10 +159,7 @@ class Ranking:
 
 
 def _aspects(entry: Entry) -> tuple[str, ...]:
-    pipeline = entry.trial.pipeline
-    settings = pipeline.spec.preprocess
-    scaling = "" if takes_bytes(pipeline) else scaling_of(settings)
-    return settings.channel_order, scaling, settings.resize, entry.candidate.describe()
+    return *entry.pixel_values, entry.candidate.preprocess.resize, entry.candidate.describe()
 
 
 class SpecSearch:
@@ -205,8 +219,9 @@ class SpecSearch:
     def _drop_equals(self) -> None:
         """Keep one of the candidates that give the same results, such as two presets of one family."""
         kept: list[Entry] = []
-        for entry in sorted(self._alive(), key=lambda each: each.oddity):
-            if entry.evidence.total.any() and any(entry.equals(each) for each in kept):
+        for entry in sorted(alive := self._alive(), key=lambda each: each.oddity):
+            is_copy = entry.evidence.total.any() and any(map(entry.equals, kept))
+            if is_copy or any(map(entry.only_adds_to, alive)):
                 self._entries.remove(entry)
             else:
                 kept.append(entry)
@@ -222,14 +237,13 @@ class SpecSearch:
 
     def _winner(self) -> Entry | None:
         alive = self._alive()
-        # Angles and keypoints can be read out of a plain detector's class scores, but not the reverse.
-        tasks = {type(each.trial.task) for each in alive if each.evidence.convincing}
-        alive = [each for each in alive if not tasks & set(type(each.trial.task).__mro__[1:])]
         alive = [each for each in alive if each.is_family_preset] or _with_usual_details(alive)
         alive = [each for each in alive if each.is_family_preset and each.names_fit] or alive
-        if len(alive) != 1:
+        if len(alive) != 1 or not alive[0].evidence.convincing:
             return None
-        return alive[0] if alive[0].evidence.convincing else None
+        # A preset settles a tie, but not a lead that more images might prove.
+        rivals = (each for each in self._alive() if each.pixel_values != alive[0].pixel_values)
+        return None if any(each.evidence.lead_over(alive[0].evidence) > _TIE for each in rivals) else alive[0]
 
     def _with_channels(self, candidate: Candidate) -> Candidate:
         try:

@@ -28,7 +28,7 @@ _MOVES = (
 _MAX_SIDE = 1280
 # Findings under this weight, which one box of score 0.3 has, are as good as none.
 _NOTHING = 0.1
-_CONVINCING = 0.3
+_CONVINCING = 0.25
 # The numbers of images after which trials are compared, and the losers dropped.
 ROUNDS = (4, 8, 16, 32)
 
@@ -70,6 +70,7 @@ class Trial:
                 # Likewise for what another image gives too.
                 chance = plain.compare(self.pairs[index - 1][1], Move())[0]
                 earned, shared, total = shared - chance, max(shared - chance, 0), max(total - chance, 0)
+            earned *= not plain.everywhere
             # An over-driven input gives many sure findings, of which a few recur: so weigh by that share.
             rows.append((max(earned, 0) * shared / max(total, 1e-9), shared, total))
         return Evidence(*np.nan_to_num(np.array(rows, np.float64).reshape(-1, 3)).T)

@@ -16,7 +16,7 @@ from quantrt.vision.decoders.classify import Classify
 from quantrt.vision.preprocess import Framing
 from quantrt.vision.results import Classification, Detections, Poses, Result, paired_iou
 
-_MIN_SCORE, _MAX_BOXES = 0.15, 20
+_MIN_SCORE, _MAX_BOXES, _MANY_BOXES = 0.15, 20, 1000
 _MASK_SIDE = 96
 
 
@@ -45,6 +45,8 @@ class Findings:
 
     # The likely fix for a score outside 0 to 1.
     score_advice = ""
+    # Whether it finds something at every position, as a second sigmoid or a background column makes it.
+    everywhere = False
 
     def __init__(self, result: Result) -> None:
         # The part of the result whose scores must be possible.
@@ -74,7 +76,9 @@ class BoxFindings(Findings):
         )
         # `decode` clips and drops boxes, which would hide the faults. Unsure boxes show them too.
         raw = lenient.candidates(outputs, framing.input_hw)
-        if not len(raw):
+        if len(raw) >= _MANY_BOXES:
+            self.everywhere = len(raw) >= 0.9 * len(decoder.every_anchor(outputs, framing.input_hw))
+        elif not len(raw):
             raw = decoder.model_copy(update={"score_threshold": 0.0}).candidates(outputs, framing.input_hw)
         self.best = raw[np.argsort(-raw.scores)[:_MAX_BOXES]]
         super().__init__(self.best)
