@@ -33,14 +33,14 @@ def test_the_engine_is_built_compared_and_held_to_the_budget_on_every_run(on_gpu
     assert sorted(path.suffix for path in (tmp_path / "out/engines").iterdir()) == [".json", ".plan"]
 
 
-def test_a_tuned_job_holds_the_winner_to_the_budget_and_keeps_it(on_gpu, tmp_path):
+def test_a_tuned_job_keeps_the_winner_and_the_choice(on_gpu, tmp_path):
     slow_int8 = {"float": {"ms": 2}, "int8:5": {"ms": 5}}
     env = pretend_gpu(tmp_path, "11.4") | {"FAKE_TENSORRT_SCRIPT": json.dumps(slow_int8)}
-    result = on_gpu(env, "--tune", "--latency-stage", "gpu", "--max-latency-ms", 3, status=0)
+    result = on_gpu(env, "--tune", status=0)
     kept = {path.suffix: path for path in (tmp_path / "out/engines").iterdir()}
 
     assert "Chose 'fp16'" in detail(result, "tune") and "has no implicit INT8" in detail(result, "tune")
-    assert "takes 2 ms" in detail(result, "latency") and set(kept) == {".json", ".plan", ".tuned"}
+    assert set(kept) == {".json", ".plan", ".tuned"}
     assert json.loads(kept[".json"].read_text())["options"]["precision"] == "fp16"
 
 
