@@ -59,6 +59,12 @@ def _rounded(data):
     return model.SerializeToString()
 
 
+def _activation_bytes(plan):
+    """FAKE_TENSORRT_IMAGE_MIB is what each image of the largest batch adds."""
+    image_mib = int(os.environ.get("FAKE_TENSORRT_IMAGE_MIB", 0))
+    return ACTIVATION_BYTES + (image_mib and plan["profile"]["pixels"][2][0] * image_mib << 20)
+
+
 def _profiles(plan):
     return [plan["profile"], *plan.get("other_profiles", ())]
 
@@ -101,7 +107,7 @@ class EngineInspector:
 class ICudaEngine:
     num_io_tensors = property(lambda self: len(self._plan["types"]))
     num_optimization_profiles = property(lambda self: len(_profiles(self._plan)))
-    device_memory_size = device_memory_size_v2 = property(lambda self: ACTIVATION_BYTES)
+    device_memory_size = device_memory_size_v2 = property(lambda self: _activation_bytes(self._plan))
 
     # The interface of TensorRT 7 and 8.
     num_bindings = num_io_tensors

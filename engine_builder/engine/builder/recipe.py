@@ -1,6 +1,8 @@
 """The build steps from a bundle to a verified plan. Runs in the builder process."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import onnx_graphsurgeon as gs
 from polygraphy.exception import PolygraphyException
@@ -13,6 +15,7 @@ from engine_builder.engine.builder.verify import compare_engine, probe_inputs
 from engine_builder.engine.job import PLAN, TAIL
 from engine_builder.engine.serving_graph.derive import ServingGraph, derive
 from engine_builder.engine.serving_graph.half import Ranges, convert_to_fp16, measure_ranges
+from engine_builder.engine.serving_graph.memory import batch_that_fits
 from engine_builder.engine.serving_graph.stored import read_facts
 from engine_builder.engine.serving_graph.unequalize import remove_equalization
 from engine_builder.engine.serving_graph.unquantize import nodes_without_a_kernel, unquantize
@@ -25,11 +28,15 @@ from quantrt.errors import InputError, MachineError
 from quantrt.options import Form, Precision
 from quantrt.runtime.tensorrt.engines import Layer, Outcome
 from quantrt.runtime.tensorrt.options import ShapeRange
-from quantrt.runtime.tensorrt.plans import can_share_memory
+from quantrt.runtime.tensorrt.plans import activation_bytes, can_share_memory
 
 _MAX_RETRIES = 8
 # A second profile costs a second round of kernel timing, which a batch this small does not repay.
 _SMALL_BATCH = 2
+# A second build takes minutes, so an engine may need this many times its share of the memory.
+_TOLERATED_EXCESS = 2
+
+Value = TypeVar("Value")
 
 
 @dataclass
@@ -74,6 +81,8 @@ def make_engine(kit: Toolkit) -> Outcome:
             serving.notes += choose_argmax(kit, serving.graph, serving.probes[0], ranges.overflowing)
         build.other_profiles = _full_batch_profiles(kit, serving)
         plan = _compile(build, None)
+        if _shrink_batch(build, plan):
+            plan = _compile(build, None)
     (kit.scratch / PLAN).write_bytes(plan)
     outcome = _describe(build, plan)
     if not checked:
@@ -102,6 +111,27 @@ def _possible_precision(kit: Toolkit, notes: list[str]) -> Precision:
             "INT8 on DLA need. Run again with --defaults: the bundle's Q/DQ form gives INT8 on the GPU."
         )
     return Precision.INT8
+
+
+def _shrink_batch(build: _Build, plan: bytes) -> bool:
+    """Lower the default batch size if the engine needs far more memory than was estimated."""
+    kit, serving, gpu = build.kit, build.serving, build.kit.job.builder.gpu
+    is_default = kit.job.options.form == Form.IMAGES and not kit.job.options.settings.max_batch
+    if not (is_default and serving.batches and gpu and gpu.memory_gib):
+        return False
+    ((name, shapes),) = serving.profile.items()
+    most, used = shapes.max[0], _read_engine(kit, plan, activation_bytes)
+    fitting = batch_that_fits(used // most // _TOLERATED_EXCESS, gpu.memory_gib, most)
+    if (fitting := max(fitting, len(serving.probes[0][name]))) >= most:
+        return False
+    kit.report(f"The engine needs {used >> 20} MiB: building again for a batch of {fitting}")
+    serving.notes.append(
+        f"The batch size is lowered to {fitting}: {most} images need {used >> 20} MiB, "
+        f"and this device has {gpu.memory_gib} GiB. --max-batch overrides that."
+    )
+    serving.profile = {name: shapes.model_copy(update={"max": (fitting, *shapes.max[1:])})}
+    build.other_profiles = _full_batch_profiles(kit, serving)
+    return True
 
 
 def _full_batch_profiles(kit: Toolkit, serving: ServingGraph) -> list[dict[str, ShapeRange]]:
@@ -193,6 +223,13 @@ def _describe(build: _Build, plan: bytes) -> Outcome:
 
 
 def _inspect(kit: Toolkit, plan: bytes) -> list[Layer]:
+    as_json = kit.trt.LayerInformationFormat.JSON
+    report = _read_engine(kit, plan, lambda e: e.create_engine_inspector().get_engine_information(as_json))
+    # The layers of further profiles repeat those of the first.
+    return [layer for layer in kernels.layers_by_inspector(str(report)) if "[profile " not in layer.name]
+
+
+def _read_engine(kit: Toolkit, plan: bytes, read: Callable[[Any], Value]) -> Value:
     trt, core = kit.trt, kit.job.options.settings.dla_core
     runtime = trt.Runtime(kit.logger)
     if core is not None:
@@ -202,7 +239,6 @@ def _inspect(kit: Toolkit, plan: bytes) -> list[Layer]:
     if engine is None:
         reason = kit.errors[0] if kit.errors else "none was logged"
         raise MachineError(f"TensorRT cannot load the engine that it has just built.\nFirst error: {reason}")
-    report = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
+    value = read(engine)
     del engine  # Before its runtime.
-    # The layers of further profiles repeat those of the first.
-    return [layer for layer in kernels.layers_by_inspector(str(report)) if "[profile " not in layer.name]
+    return value

@@ -79,6 +79,12 @@ def can_share_memory(trt: Any) -> bool:
     return hasattr(trt.IExecutionContext, "set_device_memory") and not hasattr(trt, "CudaGraphStrategy")
 
 
+def activation_bytes(engine: Any) -> int:
+    """Return the device memory that one execution context needs, on any profile."""
+    has_v2 = hasattr(engine, "device_memory_size_v2")
+    return int(engine.device_memory_size_v2 if has_v2 else engine.device_memory_size)
+
+
 class LoadedPlan:
     """A deserialized engine, shareable between threads. Create and close it with a CUDA context pushed."""
 
@@ -103,10 +109,7 @@ class LoadedPlan:
             for index in range(self.engine.num_optimization_profiles if can_share_memory(trt) else 1)
         ]
         self.profile = self._profiles[0]
-        size = (
-            "device_memory_size_v2" if hasattr(self.engine, "device_memory_size_v2") else "device_memory_size"
-        )
-        self.activation_bytes = int(getattr(self.engine, size))  # Of one context, on any profile.
+        self.activation_bytes = activation_bytes(self.engine)
 
     def best_profile(self, shapes: Mapping[str, Shape]) -> int:
         """Return the index of the profile whose kernels were tuned for the sizes nearest to `shapes`."""

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import json
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,13 @@ def test_mapped_buffers_work_until_an_illegal_address_ends_the_process(machine, 
 
 def test_a_large_batch_runs_on_the_profile_that_was_tuned_for_it(machine, detector_bundle):
     run_program(programs.profiles_by_batch, detector_bundle, env=machine("10.3"))
+
+
+def test_an_engine_too_large_for_the_board_is_built_again_for_a_smaller_batch(machine, segmenter_bundle):
+    board = machine("10.3") | {"CUDA_DOUBLE_MIB": "1000", "FAKE_TENSORRT_IMAGE_MIB": "30"}
+    record = json.loads(run_program(programs.serve_images, segmenter_bundle, env=board).stdout)
+
+    assert record["profile"]["pixels"]["max"][0] == 2 and "8 images need 241 MiB" in record["notes"][-1]
 
 
 def test_a_second_context_is_made_only_if_memory_is_to_spare(machine, bundle):
