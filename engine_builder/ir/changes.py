@@ -5,6 +5,7 @@ from typing import Literal
 
 import onnx_graphsurgeon as gs
 
+from engine_builder.ir.plugins import compared_tensors
 from engine_builder.ir.rows import outputs_with_ranked_rows
 from engine_builder.ir.run import RunError, Runner
 from engine_builder.ir.sqnr import IDENTICAL_DB, sqnr_db
@@ -27,7 +28,7 @@ class ChangeLog:
         """Run `graph` on the probes. Returns None if it fails, as many sources do until repaired."""
         self.ranked = outputs_with_ranked_rows(graph)
         try:
-            return list(map(Runner(graph), self.probes)) if self.probes else None
+            return list(map(Runner(graph, compared_tensors(graph)), self.probes)) if self.probes else None
         except RunError:
             return None
 

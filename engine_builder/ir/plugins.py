@@ -49,14 +49,20 @@ def final_nms_plugins(graph: gs.Graph) -> list[gs.Node]:
     return plugins if known else []
 
 
+def had_nms_plugin(graph: gs.Graph) -> bool:
+    return bool(_candidates(graph))
+
+
+def _candidates(graph: gs.Graph) -> list[str]:
+    return sorted(t.name for node in graph.nodes for t in node.outputs if t.name.endswith(CANDIDATES))
+
+
 def compared_tensors(graph: gs.Graph) -> list[str]:
     """Name the tensors on which to measure raw error: the outputs, or what enters a replaced plugin.
 
     After the plugin, the least noise changes which rows there are.
     """
-    made = [tensor.name for node in graph.nodes for tensor in node.outputs]
-    candidates = sorted(name for name in made if name.endswith(CANDIDATES))
-    if not candidates:
+    if not (candidates := _candidates(graph)):
         return [tensor.name for tensor in graph.outputs]
     selected: set[str] = set()
     for node in graph.nodes:

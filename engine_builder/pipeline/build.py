@@ -13,6 +13,7 @@ from engine_builder.engine.legacy.folder import parse_targets, write_target
 from engine_builder.engine.serving_graph.stored import write_facts
 from engine_builder.evaluate.report.images import source_examples
 from engine_builder.evaluate.report.page import render_report
+from engine_builder.ir.plugins import had_nms_plugin
 from engine_builder.ir.run import Runner
 from engine_builder.ir.sqnr import sqnr_db
 from engine_builder.pipeline.alternatives import write_alternatives
@@ -194,13 +195,15 @@ def _write(folder: Path, prepared: PreparedModel, conversion: Conversion, option
     log.step("equalize_channels", description, "exact", list(solution.equalized), solution.model.graph)
     record_plan(log, solution.model, solution.plan)
     original, results = prepared.original, log.run(conversion.portable)
-    if original and not original.stand_in:
+    whole = not had_nms_plugin(conversion.portable)  # Otherwise `results` stop where the plugin was.
+    if original and not original.stand_in and whole:
         wanted: list[Tensors] | None = list(map(original.open(fast=False), log.probes))
     else:
         wanted = log.run(prepared.reference)
     targets = _write_graphs(folder, prepared, conversion, options)
     if options.probe and results:
-        write_probe(folder, log.probes, results)
+        outputs = results if whole else list(map(Runner(conversion.portable), log.probes))
+        write_probe(folder, log.probes, outputs)
     samples, target = prepared.calibration, options.cost_target
     shapes = {name: values.shape for name, values in log.probes[0].items()}
     has_int8 = plan is not None and bool(plan.nodes)

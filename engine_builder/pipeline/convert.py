@@ -11,6 +11,7 @@ from engine_builder.data.samples import Sample, Samples
 from engine_builder.evaluate.classes import decode_for_gate
 from engine_builder.evaluate.gate import MIN_SAMPLES, NO_THRESHOLDS, Comparison, Gate
 from engine_builder.ir.operators import WEIGHTED
+from engine_builder.ir.plugins import compared_tensors, had_nms_plugin
 from engine_builder.ir.run import Runner
 from engine_builder.pipeline.options import BuildOptions
 from engine_builder.pipeline.prepare import PreparedModel
@@ -129,7 +130,10 @@ def run_gate(prepared: PreparedModel, checked: Samples, graph: gs.Graph, progres
     """Compare `graph` with the source on `checked`, under a progress bar if `progress` names one."""
     survey = prepared.survey
     gate = Gate(prepared.pipeline, prepared.limits, prepared.log.ranked, survey.classes if survey else ())
-    source, bundle = reference_of(prepared).open(), Runner(graph, fast=True)
+    decodes = prepared.pipeline is not None and prepared.pipeline.spec.decoder is not None
+    names = compared_tensors(graph) if had_nms_plugin(graph) and not decodes else None
+    source = Runner(prepared.reference, names, fast=True) if names else reference_of(prepared).open()
+    bundle = Runner(graph, names, fast=True)
     if survey and prepared.pool and prepared.pipeline:
         for sample in survey.witnesses(prepared.pool, checked).in_full():
             gate.add_classes(

@@ -149,3 +149,13 @@ def test_a_model_exported_at_a_dummy_size_takes_its_specs_size(tmp_path, scene_f
     assert shapes == [(1, 3, 48, 64), (1, 4, 48, 64)]
     options = EvalOptions(bundle=bundle.path, data=scene_folder, min_sqnr_db=100, max_samples=16)
     assert evaluate(options).accuracy.verdict == "pass"
+
+
+def test_raw_tensors_are_gated_up_to_an_nms_plugin(tmp_path):
+    model, options = saved(tmp_path, CASES["nms plugin"]), {"calib": tmp_path / "calib.npz", "engine": "none"}
+
+    bundle = quantrt.build(model, tmp_path / "b", min_sqnr=25, effort="fast", **options)
+
+    assert bundle.manifest.accuracy.verdict == "pass" and bundle.manifest.output_sqnr_db > 25
+    with pytest.raises(quantrt.VerdictError):
+        quantrt.build(model, tmp_path / "c", min_sqnr=70, recovery=False, **options)
