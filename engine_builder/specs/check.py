@@ -30,12 +30,17 @@ from quantrt.errors import InputError
 from quantrt.spec.file import SpecDraft
 from quantrt.spec.pipeline import Pipeline
 from quantrt.tensors import Array
+from quantrt.vision.tasks.findings import Move
 
 CHECK_OFF = "The spec was not checked, because --spec-check is off."
 OVERRIDE = "To use it all the same, pass --spec-check off; the verdict is then unverified."
 
 # Right specs of real models measure 0.3 to 0.8.
 _MIN_CONSISTENCY = 0.1
+# Boxes that fill the image recur wherever it moves, and so earn almost no credit for their weight.
+_MIN_CREDIT_SHARE = 0.01
+# The mean weight of a classifier's answers, which is 1 if it is always sure.
+_UNSURE = 0.25
 # The leads over the given spec that warn, and that withhold a pass.
 _CLEAR_LEAD, _WIDE_LEAD = 0.15, 0.35
 
@@ -79,7 +84,7 @@ def check_spec(pipeline: Pipeline, run: Run, images: Sequence[Array] = ()) -> Sp
     )
     # Finding little is no sign of a wrong spec: most images of an inspection line show no defect.
     often = 4 * evidence.images_with_findings >= len(evidence.total)
-    doubt = warning if often and theirs.lead_over(evidence) >= _WIDE_LEAD else None
+    doubt = warning if (often or _is_unsure(own)) and theirs.lead_over(evidence) >= _WIDE_LEAD else None
     return SpecCheck(doubt=doubt, warning=warning, evidence=evidence)
 
 
@@ -87,14 +92,21 @@ def _symptom(trial: Trial) -> str | None:
     if all(plain.everywhere for plain, _ in trial.pairs):
         return "it finds an object at every position"
     if _ignores_moves(trial):
-        return f"only {trial.weigh().consistency:.0%} of its results follow a flip or a shift of the image"
+        return "few of its results follow a flip or a shift of the image"
     return None
 
 
 def _ignores_moves(trial: Trial) -> bool:
     evidence = trial.weigh()
     enough = evidence.images_with_findings >= ROUNDS[0]
-    return trial.task.follows_moves and enough and evidence.consistency < _MIN_CONSISTENCY
+    by_chance = bool(evidence.credit.sum() < _MIN_CREDIT_SHARE * evidence.total.sum())
+    return trial.task.follows_moves and enough and (evidence.consistency < _MIN_CONSISTENCY or by_chance)
+
+
+def _is_unsure(trial: Trial) -> bool:
+    """A classifier answers on every image, so unlike a detector it has no excuse for finding little."""
+    weights = [plain.compare(plain, Move())[1] for plain, _ in trial.pairs]
+    return not trial.task.follows_moves and sum(weights) < _UNSURE * len(weights)
 
 
 def _better_input(own: Trial, runner: TrialRunner) -> Trial | None:

@@ -17,8 +17,9 @@ from engine_builder.pipeline.summary import describe_accuracy
 from quantrt.errors import VerdictError
 from quantrt.options import BackendChoice
 from quantrt.vision.decoders.classify import Classify
+from quantrt.vision.decoders.decoded import Rows
 from quantrt.vision.decoders.semantic import Semantic
-from quantrt.vision.results import Segmentation
+from quantrt.vision.results import Detections, Segmentation
 from tests.classifiers import colour_classifier, inspection_model, part_image
 
 
@@ -80,7 +81,7 @@ def missed(accuracy):
 
 def gate_of(decoder, pairs):
     spec = SimpleNamespace(decoder=decoder, labels=["a", "b", "c"])
-    gate = Gate(SimpleNamespace(spec=spec, decoder=lambda: decoder), gate_limits(decoder.task))
+    gate = Gate(SimpleNamespace(spec=spec, outputs=[], decoder=lambda: decoder), gate_limits(decoder.task))
     for pair in pairs:
         gate.add_decoded(*pair)
     return gate.verdict()
@@ -97,6 +98,14 @@ def test_near_ties_pass_and_show_in_the_plain_agreement():
     accuracy = gate_of(Classify(), pairs)
     assert accuracy.verdict == "pass"
     assert "top1_agreement 0.998, top1_unweighted 0.825" in describe_accuracy(accuracy)[1]
+
+
+def test_a_rare_class_of_a_detector_cannot_vanish():
+    corners = np.arange(4)[:, None] * 20.0 + [0, 0, 10, 10]
+    common, rare = (Detections(corners, np.full(4, 0.8), np.array([0, 0, 0, last])) for last in (0, 1))
+    pairs = [(common, common)] * 14 + [(rare, rare[:3])] * 2
+    assert missed(gate_of(Rows(), pairs)) == {"worst_class_recall": "b"}
+    assert gate_of(Rows(), pairs[:-1]).unchecked_classes == ["b"]
 
 
 def test_a_thin_class_of_a_segmenter_cannot_vanish():
