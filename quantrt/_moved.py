@@ -162,7 +162,7 @@ MOVED = {
     ),
     "engine_builder.recovery.rounding": "engine_builder.quantize.recovery.rounding",
     "engine_builder.recovery.search": "engine_builder.quantize.recovery.search",
-    "engine_builder.recovery.search:HARMFUL": "engine_builder.quantize.recovery.search:TOO_SENSITIVE",
+    "engine_builder.recovery.search:HARMFUL": "engine_builder.quantize.recovery.solution:TOO_SENSITIVE",
     "engine_builder.report.elements": "engine_builder.evaluate.report.elements",
     "engine_builder.report.facts": "engine_builder.evaluate.report.facts",
     "engine_builder.report.layers": "engine_builder.evaluate.report.layers",
