@@ -146,7 +146,7 @@ def require_sound_spec(pipeline: Pipeline, graph: gs.Graph, samples: Samples | N
         fault, fix = check.fault, ""
         wanted = (fault or check.doubt) and len(images) >= ROUNDS[0]
         ranking = SpecSearch(graph, pipeline.outputs, run).rank(images) if wanted else None
-        if ranking and ranking.best:
+        if ranking and ranking.best and (ranking.winner or not fault):
             fix = _propose(ranking)
             if check.symptom and check.evidence and ranking.best.evidence.beats(check.evidence, _WIDE_LEAD):
                 fault = check.symptom
@@ -163,8 +163,9 @@ def require_sound_spec(pipeline: Pipeline, graph: gs.Graph, samples: Samples | N
 
 
 def _propose(ranking: Ranking) -> str:
-    assert ranking.best is not None
-    if not (candidate := ranking.best.candidate).changes:
+    if ranking.winner is None:
+        return "To see the specs that rank highest on these images, build with --calib and no spec."
+    if not (candidate := ranking.winner.candidate).changes:
         return f"The likely fix is --preset {candidate.preset}, which works on these images."
     return f"This spec works on these images. Save it, and pass it with --config:\n\n{ranking.spec_file()}"
 

@@ -144,6 +144,12 @@ def test_what_cannot_be_right_is_refused_even_without_images(build, model, spec,
         build(model, spec)
 
 
+def test_a_refusal_proposes_no_spec_that_the_images_could_not_decide_on(build, squares):
+    with pytest.raises(InputError, match=r"logits need(.|\n)*no such fault: imagenet\.") as raised:
+        build(classifier(), preset="yolo-cls", calib=squares)
+    assert "[preprocess]" not in str(raised.value)
+
+
 def test_results_that_stay_put_when_the_image_moves_are_unverified(build, squares):
     accuracy = build(constant([[[4, 4, 16, 16, 0.9, 0]]]), NAMED, calib=squares).manifest.accuracy
     assert accuracy.verdict == "unverified" and "follow a flip or a shift" in accuracy.reason
