@@ -20,7 +20,7 @@ from engine_builder.pipeline.reference import Reference
 from engine_builder.pipeline.verify import check_portable
 from engine_builder.quantize.plan import make_plan
 from engine_builder.quantize.portable import portable_graph
-from engine_builder.quantize.recovery.search import Settings, Solution, solve
+from engine_builder.quantize.recovery.search import SearchSettings, Solution, solve
 from engine_builder.specs.check import withhold_pass
 from quantrt.bundle.manifest import Accuracy
 from quantrt.console import count, note, track
@@ -44,10 +44,10 @@ class Conversion:
 def convert(job: PreparedModel, options: BuildOptions) -> Conversion:
     """Quantize a prepared model and check its accuracy.
 
-    If a class is lost, tries again with ranges that cover its samples. If the gate fails, tries once more
-    with recovery allowed to change the source's trained scales.
+    If a class is lost, tries again with ranges that cover its samples. If the gate fails, tries again with
+    accuracy before speed, and last with recovery allowed to change the source's trained scales.
     """
-    settings = Settings(
+    settings = SearchSettings(
         method=options.method,
         effort=options.effort,
         recover=options.recovery,
@@ -63,6 +63,11 @@ def convert(job: PreparedModel, options: BuildOptions) -> Conversion:
     trained = "trained" in {
         entry.origin for table in (plan.activations, plan.weights) for entry in table.values()
     }
+    if conversion.accuracy.verdict == "fail" and conversion.solution.traded_accuracy:
+        note("The gate failed. Searching again, with accuracy before speed.")
+        settings = replace(settings, accuracy_first=True)
+        second = _convert(job, options, settings)
+        conversion = second if second.accuracy.verdict == "pass" else conversion
     if conversion.accuracy.verdict == "fail" and trained and options.recovery and not options.keep_placement:
         # Trained scales are changed only as a last resort.
         second = _convert(job, options, replace(settings, touch_trained=True))
@@ -72,7 +77,7 @@ def convert(job: PreparedModel, options: BuildOptions) -> Conversion:
 
 
 def _restore_classes(
-    prepared: PreparedModel, options: BuildOptions, settings: Settings, first: Conversion
+    prepared: PreparedModel, options: BuildOptions, settings: SearchSettings, first: Conversion
 ) -> tuple[PreparedModel, Conversion]:
     """Calibrate again for the classes that `first` lost. Return whichever attempt is better."""
     assert prepared.calibration and prepared.pool and prepared.survey
@@ -86,7 +91,7 @@ def _restore_classes(
     return (pinned, second) if after < before else (prepared, first)
 
 
-def _convert(prepared: PreparedModel, options: BuildOptions, settings: Settings) -> Conversion:
+def _convert(prepared: PreparedModel, options: BuildOptions, settings: SearchSettings) -> Conversion:
     solution = Solution(prepared.model, options.method)
     if options.precision is Precision.INT8 and prepared.calibration:
         solution = solve(

@@ -222,7 +222,9 @@ class _Search:
         # A model that starts above the limit has no clear gain over FP16 to protect.
         spare = spare if spare > 0 and not insists else np.inf
         chosen, alternatives = cut_curve(curve, distortion, aim, rate, spare), []
-        self.best = start = replace(start, traded_accuracy=not insists)
+        self.best = start = replace(
+            start, traded_accuracy=not insists and distortion - sum(s.gain for s in chosen) > aim
+        )
         for label, factor in _ALTERNATIVES.items() if self.settings.effort is not Effort.FAST else ():
             steps = cut_curve(curve, distortion, factor * aim, factor * rate, spare if factor > 1 else np.inf)
             if abs(sum(step.cost for step in steps) - sum(step.cost for step in chosen)) >= _MIN_COST_APART:

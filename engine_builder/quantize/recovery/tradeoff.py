@@ -20,8 +20,9 @@ from engine_builder.quantize.recovery.fallback import (
 _CANDIDATES, _MAX_RUN_AT_THE_INPUT = 24, 12
 # Even a step that is predicted to be free is given this share of FP16's time, so that it must gain something.
 _MIN_COST = 0.001
-# A step that removes this share of all distortion is taken at any price.
-_DECISIVE_SHARE = 0.25
+# A step that removes this share of all distortion is taken whatever its rate, in two cases: the model is
+# broken without it, or the share is many times its cost.
+_DECISIVE_SHARE, _BROKEN_FACTOR, _SHARE_PER_COST = 0.25, 4, 15
 _NOTABLE_SHARE = 0.02
 
 
@@ -39,6 +40,10 @@ class Step:
     def rate(self) -> float:
         return math.inf if self.cost < -_MIN_COST else self.gain / max(self.cost, _MIN_COST)
 
+    def is_decisive(self, distortion: float, aim: float) -> bool:
+        cheap = self.gain >= _SHARE_PER_COST * self.cost * distortion
+        return self.gain >= _DECISIVE_SHARE * distortion and (cheap or self.gain >= _BROKEN_FACTOR * aim)
+
 
 def cut_curve(
     curve: Sequence[Step], distortion: float, aim: float, rate: float, spare_bytes: float = math.inf
@@ -49,7 +54,7 @@ def cut_curve(
     """
     totals, cost = [max(distortion, aim)], 0.0
     for step in curve:
-        decisive = step.gain >= _DECISIVE_SHARE * distortion
+        decisive = step.is_decisive(distortion, aim)
         cost += 0 if decisive else step.cost
         distortion, spare_bytes = distortion - step.gain, spare_bytes - step.added_bytes
         totals.append(max(distortion, aim) + rate * cost if decisive or spare_bytes >= 0 else math.inf)

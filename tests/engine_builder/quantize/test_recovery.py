@@ -177,7 +177,7 @@ def test_reconstruction_makes_up_for_a_clipped_input():
     assert last in learned.nodes and after > before + 1
 
 
-def test_the_faster_alternative_gives_up_accuracy_for_bytes(tmp_path):
+def test_alternatives_trade_accuracy_against_bytes(tmp_path):
     """Six layers each hide one wide channel, each less than the one before, behind a SiLU."""
     net, x = Network(channels=32, side=8), "x"
     for _ in range(16):
@@ -191,9 +191,9 @@ def test_the_faster_alternative_gives_up_accuracy_for_bytes(tmp_path):
     model, work = lifted(source), {node.name: 1 for node in source.graph.node if node.op_type == "Conv"}
     samples = open_samples(tmp_path / "data.npz", [tensor_spec(model.graph.inputs[0])], None)
     solution = solve(model, model.graph, samples, None, work, SearchSettings())
-    (label, *faster), *_ = reversed(solution.alternatives)
-    assert label == "faster"
-    graphs = [portable_graph(*faster), portable_graph(solution.model, solution.plan)]
+    points = {label: rest for label, *rest in [*solution.alternatives, ("", solution.model, solution.plan)]}
+    graphs = [portable_graph(*points[label]) for label in ("faster", "", "more-accurate") if label in points]
+    assert len(graphs) > 1
     decibels = [sqnr(run(source), run(graph)) for graph in graphs]
     costs = [predict_cost(graph).bytes for graph in graphs]
     assert decibels == sorted(set(decibels)) and costs == sorted(set(costs))
@@ -201,3 +201,10 @@ def test_the_faster_alternative_gives_up_accuracy_for_bytes(tmp_path):
 
 def test_the_curve_is_cut_before_the_limit_on_bytes():
     assert len(cut_curve([Step(gain=0.1, added_bytes=0.01)] * 5, 1.0, 0.0, 1, spare_bytes=0.025)) == 2
+
+
+@pytest.mark.parametrize(
+    ("gain", "cost", "decisive"), [(0.3, 0.01, True), (0.3, 0.1, False), (0.9, 0.5, True), (0.2, 0, False)]
+)
+def test_a_large_gain_is_decisive_if_it_is_cheap_or_rescues_the_model(gain, cost, decisive):
+    assert Step(gain=gain, cost=cost).is_decisive(distortion=1.0, aim=0.1) == decisive
