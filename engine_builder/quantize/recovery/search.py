@@ -19,7 +19,7 @@ from engine_builder.quantize.plan import Plan
 from engine_builder.quantize.portable import portable_graph
 from engine_builder.quantize.recovery.distortion import Distortion
 from engine_builder.quantize.recovery.equalize import Equalization, equalize, find_equalizations
-from engine_builder.quantize.recovery.fallback import measure_sensitivity
+from engine_builder.quantize.recovery.fallback import measure_sensitivity, transformer_head
 from engine_builder.quantize.recovery.noise import layer_noises
 from engine_builder.quantize.recovery.planner import Planner
 from engine_builder.quantize.recovery.solution import Alternative, SearchSettings, Solution
@@ -86,6 +86,7 @@ def solve(
     search = _Search(model, reference, samples, pipeline, work, settings)
     recover, thorough = settings.recover and not settings.keep_placement, settings.effort is not Effort.FAST
     if recover:
+        search.spare_transformer_head()
         search.fold_equalizations()
         search.ignore_hopeless_layers()
     if settings.method is Method.AUTO and thorough:
@@ -128,6 +129,23 @@ class _Search:
         method = Method.MSE if settings.method is Method.AUTO else settings.method
         self.best = self.planner.plan(Solution(model, method))
         self.best_db = self._decibels(self.best)
+
+    def spare_transformer_head(self) -> None:
+        """Return a DETR's decoder to float if it misses the aim on its own.
+
+        This comes first, because its error would hide what every other step gains.
+        """
+        best = self.best
+        head = [name for name in transformer_head(best.model.graph, self.work) if name in best.plan.nodes]
+        trained = {edge.node for edge, entry in best.plan.activations.items() if entry.origin == "trained"}
+        if (
+            not head
+            or self.best_db >= self.aim_db
+            or (trained & set(head) and not self.settings.touch_trained)
+        ):
+            return
+        if self._decibels(replace(best, plan=best.plan.only(set(head)))) < self.aim_db:
+            self._try(replace(best, harmful=head), -np.inf)
 
     def fold_equalizations(self) -> None:
         start = self.best
@@ -198,6 +216,10 @@ class _Search:
         measured = measure_sensitivity(
             units, distortion_of, min(trials, max(int(runs / samples), 4)), expected
         )
+        decoder, total = self.pipeline and self.pipeline.spec.decoder, sum(measured.values())
+        if decoder and not decoder.rows_line_up and total > (distortion := 10 ** (-self.best_db / 10)):
+            # Any one layer's noise changes which rows are selected, so the sum counts that error many times.
+            measured = {name: own * distortion / total for name, own in measured.items()}
         self.best = replace(
             self.best,
             harms={
@@ -289,4 +311,4 @@ def _with_steps(start: Solution, steps: Sequence[Step]) -> Solution:
     if muls:
         equalize(model, muls)
     equalized = [*start.equalized, *(name for mul in muls for name in mul.layers)]
-    return replace(start, model=model, equalized=equalized, harmful=in_float)
+    return replace(start, model=model, equalized=equalized, harmful=[*start.harmful, *in_float])

@@ -82,7 +82,9 @@ class Tradeoff:
         self._model, self._plan, self._placement, self._placer_of = model, plan, placement, placer_of
         self._placer, self._left = placer_of(model), dict(sensitivity)
         transposed = {node.name for node in model.graph.nodes if node.op == "ConvTranspose"}
-        self._work = {name: own for name, own in work.items() if name not in transposed}
+        # A transformer head is one island with a limit of its own, so it uses up none of the others.
+        self._head = transformer_head(model.graph, work)
+        self._work = {name: own for name, own in work.items() if name not in transposed.union(self._head)}
         self._fp16 = self._placer.estimate_fp16()
         self._start = self._now = self._placer.estimate(placement)
         self.byte_ratio = self._start.bytes / (self._fp16.bytes or 1)
@@ -98,14 +100,14 @@ class Tradeoff:
             if s.mul and self._gain(s) >= min(min_rate * _MIN_COST, _DECISIVE_SHARE * distortion)
         ]
         muls, curve = [self._mul_step(each) for each in hopeful], []
-        head = Step([name for name in transformer_head(self._model.graph, self._work) if name in self._left])
+        head = Step([name for name in self._head if name in self._left])
         queue = [self._priced(step) for step in (*muls, *self._float_candidates(), head)]
         while queue := [replace(step, gain=gain) for step in queue if (gain := self._gain(step)) > 0]:
             best = max(queue, key=lambda step: _priority(step, distortion, min_rate))
             if not _priority(best, distortion, min_rate)[0]:
                 break
             queue.remove(best)
-            if best.float_nodes is head.float_nodes or self._within_limits(best.float_nodes):
+            if self._within_limits(best.float_nodes):
                 curve.append(best)
                 distortion -= best.gain
                 self._take(best)
