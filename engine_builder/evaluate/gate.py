@@ -200,9 +200,10 @@ class Gate:
             return [], []
         labels, seen = self._pipeline.spec.labels, {*self._seen, *self._classes}
         judged = {each for each, own in self._classes.items() if own.evidence >= ENOUGH_EVIDENCE}
+        background = getattr(self._pipeline.spec.decoder, "background_class", None)  # Never served.
         return (
             [class_name(each, labels) for each in sorted(seen - judged) if each >= 0],
-            [labels[each] for each in used_classes(labels) if each not in seen],
+            [labels[each] for each in used_classes(labels) if each not in seen and each != background],
         )
 
     def _measure(self, name: str, value: float, samples: int | None = None) -> Measure:

@@ -1,11 +1,14 @@
 """Outputs as other tools export them, each from a model file through a build to `predict`."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
 
+from engine_builder.data.samples import Sample
+from engine_builder.evaluate.gate import Gate, gate_limits
 from engine_builder.ir.export import onnx_type
 from engine_builder.pipeline.build import BuildOptions, build_bundle
 from quantrt import load
@@ -13,6 +16,7 @@ from quantrt.errors import InputError
 from quantrt.options import EngineChoice, Precision
 from tests.graphs import model_of
 from tests.quantrt.vision.test_box_decoders import INPUT_HW, as_the_model_sees_them
+from tests.quantrt.vision.test_families_end_to_end import pipeline_of
 from tests.quantrt.vision.test_more_box_decoders import FAMILIES, preset
 
 IMAGE = np.zeros((64, 64, 3), np.uint8)
@@ -183,3 +187,13 @@ def test_scores_that_are_after_their_sigmoid_do_not_get_another(name):
     assert preset(name).count_classes(grids, INPUT_HW) == 4 and len(found) == 2
     np.testing.assert_allclose(found.boxes_xyxy, wanted.boxes_xyxy)
     np.testing.assert_allclose(found.scores, [0.9, 0.6])
+
+
+def test_the_gate_does_not_miss_the_background():
+    pipeline = pipeline_of("ultraface", 2)
+    pipeline = replace(pipeline, spec=pipeline.spec.model_copy(update={"labels": ["background", "a", "b"]}))
+    outputs = {"y0": np.float32([[[0.1, 0.9, 0]]]), "y1": np.float32([[[0.2, 0.2, 0.5, 0.5]]])}
+    gate = Gate(pipeline, gate_limits("detection"))
+    for _ in range(16):
+        gate.add(Sample("s", {}), outputs, outputs)
+    assert (gate.verdict().verdict, gate.verdict().unseen_classes) == ("pass", ["b"])
