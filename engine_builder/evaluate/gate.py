@@ -31,7 +31,7 @@ NO_THRESHOLDS = (
     "No accuracy threshold applies to raw tensors. Give --min-sqnr, or a spec with a decoder of a known task."
 )
 DEFAULT_LIMITS = {task.name: dict(task.limits) for task in TASKS}
-_WORST_KEPT, _FIRST_KEPT = 4, 4
+_WORST_KEPT = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +79,6 @@ class Gate:
 
     Attributes:
         worst: The samples with the largest differences.
-        examples: The first samples with the source's result, to show that the spec is right.
     """
 
     def __init__(
@@ -98,7 +97,6 @@ class Gate:
         self._task = task_of(decoder)
         self._agreement = self._task.agreement(decoder) if decoder else None
         self.worst: list[Comparison] = []
-        self.examples: list[tuple[Sample, Result]] = []
 
     def compare(
         self,
@@ -124,8 +122,6 @@ class Gate:
         source, bundle = (task.as_served(pipeline.decoder(), each) for each in decoded)
         comparison = Comparison(sample, source, bundle, difference, task.describe_difference(difference))
         self.worst = sorted([*self.worst, comparison], key=lambda each: -each.difference)[:_WORST_KEPT]
-        if len(self.examples) < _FIRST_KEPT:
-            self.examples.append((sample, source))
 
     def add_decoded(self, source: Any, bundle: Any) -> float | None:
         """Add one sample's `decode_for_gate` values, and return how much they differ."""

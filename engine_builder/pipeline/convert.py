@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from engine_builder.data.samples import Sample, Samples
+from engine_builder.data.samples import Samples
 from engine_builder.evaluate.classes import decode_for_gate
 from engine_builder.evaluate.gate import MIN_SAMPLES, NO_THRESHOLDS, Comparison, Gate
 from engine_builder.ir.operators import WEIGHTED
@@ -26,7 +26,6 @@ from quantrt.bundle.manifest import Accuracy
 from quantrt.console import count, note, track
 from quantrt.errors import InputError
 from quantrt.options import Effort, Method, Precision
-from quantrt.vision.results import Result
 
 _BLAMED, _BLAMED_SHARE = 5, 0.02
 
@@ -37,7 +36,6 @@ class Conversion:
     portable: gs.Graph
     accuracy: Accuracy
     worst: Sequence[Comparison] = ()
-    examples: Sequence[tuple[Sample, Result]] = ()
     lost_classes: Sequence[int] = ()
 
 
@@ -122,9 +120,7 @@ def _convert(prepared: PreparedModel, options: BuildOptions, settings: SearchSet
     if accuracy.verdict == "fail":
         blamed = _most_harmful(solution)
         accuracy.blamed_layers, accuracy.advice = blamed, _advice(options, blamed)
-    return Conversion(
-        solution, portable, accuracy, gate.worst, gate.examples, gate.lost_classes() if survey else ()
-    )
+    return Conversion(solution, portable, accuracy, gate.worst, gate.lost_classes() if survey else ())
 
 
 def reference_of(prepared: PreparedModel) -> Reference:
@@ -183,8 +179,8 @@ def _why_unverified(prepared: PreparedModel, options: BuildOptions) -> str:
         return NO_THRESHOLDS
     if prepared.calibration is None:
         return "There was no data to compare the bundle with its source. Give --calib."
-    samples = len(prepared.calibration)
-    return f"{samples} samples are too few to hold some out. Give at least {2 * MIN_SAMPLES}."
+    samples = count(len(prepared.calibration), "distinct sample")
+    return f"With {samples}, there are too few to hold some out. Give at least {2 * MIN_SAMPLES}."
 
 
 def _advice(options: BuildOptions, blamed: list[str]) -> list[str]:
