@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from engine_builder.checks.findings import Finding, Severity, Verdict, some_names
 from engine_builder.checks.targets import LIMITS
+from engine_builder.evaluate.report.facts import headline
 from engine_builder.inspection.explain import Explanation
 from engine_builder.inspection.report import BuildOutlook, Report
-from engine_builder.quantize.cost.summary import describe_cost, headline
+from engine_builder.quantize.cost.summary import describe_cost
 from quantrt.console import count
 
 _WIDTH = 100

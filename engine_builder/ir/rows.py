@@ -3,29 +3,12 @@
 from collections.abc import Collection, Mapping
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
-from engine_builder.ir.edit import optional_input, values_of
 from quantrt.tensors import Array, Tensors
 
-# After these, the position of a value no longer depends on its rank.
-_SPATIAL = ("Conv", "ConvTranspose", "ScatterND", "ScatterElements")
 _MAX_COMPARED_ROWS, _MAX_MATCHED_COLUMNS = 300, 128
 # The rank of the top five classes is a result, and not an accident.
 _MIN_ROWS = 10
-
-
-def outputs_with_ranked_rows(graph: gs.Graph) -> list[str]:
-    """Return the outputs whose rows are chosen by a TopK or by non-maximum suppression."""
-    ranked: set[str] = set()
-    for node in graph.nodes:
-        k = values_of(optional_input(node, 1)) if node.op == "TopK" else None
-        is_argmax = k is not None and k.item() == 1
-        ranks = (node.op in ("TopK", "NonMaxSuppression") or "NMS" in node.op) and not is_argmax
-        inherits = node.op not in (*_SPATIAL, "Shape") and any(each.name in ranked for each in node.inputs)
-        if ranks or inherits:
-            ranked.update(tensor.name for tensor in node.outputs if tensor.name)
-    return [tensor.name for tensor in graph.outputs if tensor.name in ranked]
 
 
 def align_rows(

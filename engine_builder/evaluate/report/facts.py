@@ -1,8 +1,7 @@
 """Text and table rows shared by the HTML and Markdown reports."""
 
 from engine_builder.ir.sqnr import IDENTICAL_DB
-from engine_builder.quantize.cost.summary import headline
-from quantrt.bundle.manifest import Accuracy, Manifest, Measure
+from quantrt.bundle.manifest import Accuracy, Manifest, Measure, PredictedCost
 from quantrt.console import count, some
 from quantrt.options import Precision
 
@@ -67,3 +66,11 @@ def describe_precision(manifest: Manifest) -> str:
     if calibration is None:
         return text
     return f"{text} Calibrated on {count(calibration.samples, 'sample')} by method {calibration.method}."
+
+
+def headline(cost: PredictedCost) -> str:
+    """Give the bytes and the kernels as shares of FP16's, in one sentence."""
+    return (
+        f"Predicted for {cost.generation}: {cost.byte_ratio:.2f} of FP16's bytes moved "
+        f"and {cost.kernel_ratio:.2f} of its kernels."
+    )

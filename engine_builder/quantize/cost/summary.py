@@ -30,14 +30,6 @@ def predicted_cost(
     return result
 
 
-def headline(cost: PredictedCost) -> str:
-    """Give the bytes and the kernels as shares of FP16's, in one sentence."""
-    return (
-        f"Predicted for {cost.generation}: {cost.byte_ratio:.2f} of FP16's bytes moved "
-        f"and {cost.kernel_ratio:.2f} of its kernels."
-    )
-
-
 def comparison_rows(cost: PredictedCost) -> list[list[str]]:
     """Return a table of the prediction beside FP16's, with its headings as the first row."""
     kernels = [str(cost.kernels), str(cost.fp16_kernels)]

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from engine_builder.ir.changes import ChangeLog
-from engine_builder.ir.rows import outputs_with_ranked_rows
+from engine_builder.ir.changes import ChangeLog, outputs_with_ranked_rows
 from engine_builder.ir.sqnr import IDENTICAL_DB, sqnr_db
 from tests.graphs import graph_of
 
