@@ -84,7 +84,10 @@ def check_spec(pipeline: Pipeline, run: Run, images: Sequence[Array] = ()) -> Sp
     )
     # Finding little is no sign of a wrong spec: most images of an inspection line show no defect.
     often = 4 * evidence.images_with_findings >= len(evidence.total)
-    doubt = warning if (often or _is_unsure(own)) and theirs.lead_over(evidence) >= _WIDE_LEAD else None
+    stray = evidence.images_with_findings > 0 and evidence.consistency < _MIN_CONSISTENCY  # Defects recur.
+    doubt = (
+        warning if (often or stray or _is_unsure(own)) and theirs.lead_over(evidence) >= _WIDE_LEAD else None
+    )
     return SpecCheck(doubt=doubt, warning=warning, evidence=evidence)
 
 
