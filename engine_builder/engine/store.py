@@ -7,7 +7,6 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from engine_builder.engine.alternatives import unpacked
 from engine_builder.engine.build import build_engine
 from quantrt.bundle import Bundle
 from quantrt.console import note
@@ -43,6 +42,9 @@ def ensure_engine(
             return found, True
         if explain and (reason := why_rebuilt(bundle, builder, engine_dir, options)):
             note(reason)
+        # It imports onnx, which a cache hit should not wait for.
+        from engine_builder.engine.alternatives import unpacked
+
         with unpacked(bundle) as source:
             record = build_engine(source, builder, folder, options, timeout_s=timeout_s, verify=verify)
     return Engine(folder / f"{key}.plan", record), False
