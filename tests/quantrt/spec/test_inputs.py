@@ -72,7 +72,9 @@ def test_images_calibrate_and_gate_it_and_the_model_keeps_both_inputs(bundle, sc
     assert [one.name for one in manifest.inputs] == ["images", "orig_target_sizes"]
     assert manifest.accuracy.samples and all(each.passed for each in manifest.accuracy.measures)
     evaluation = evaluate(EvalOptions(bundle=bundle.path, data=scene_folder, backend="onnxruntime"))
-    assert evaluation.accuracy.verdict == "pass"
+    # Its box ignores the image, so the spec check withholds a pass. The measures are still taken.
+    passed = {each.name: each.passed for each in evaluation.accuracy.measures}
+    assert evaluation.accuracy.samples == 32 and passed["box_iou"] and all(passed.values())
 
 
 def test_the_image_engine_takes_only_pixels_and_still_batches(bundle):
