@@ -16,6 +16,7 @@ from engine_builder.engine.build import DEFAULT_TIMEOUT_S
 from engine_builder.engine.store import ensure_engine
 from engine_builder.evaluate.report.facts import describe_precision
 from quantrt.bundle import Bundle, staged_folder
+from quantrt.bundle.manifest import Accuracy
 from quantrt.errors import MachineError, QuantrtError
 from quantrt.options import EngineChoice
 from quantrt.runtime.select import find_runtime
@@ -83,7 +84,7 @@ def _run(options: JobOptions, progress: _Progress) -> None:
     progress.checks += [
         judged("build", True, f"{origin}. {describe_precision(manifest)}"),
         entry.inspection,
-        judge_gate(manifest.accuracy, options.allow_unverified),
+        judge_gate(_accuracy(entry.bundle, options), options.allow_unverified),
     ]
     if not any(check.status == "fail" for check in progress.checks):
         _check_engine(entry, runner, options, progress)
@@ -95,6 +96,21 @@ def _run(options: JobOptions, progress: _Progress) -> None:
             entry.folder / f"engines-{runner.key}" if runner.runs_engines and progress.engine else None
         )
         progress.checks.append(judge_score(entry.bundle, engine_dir, options))
+
+
+def _accuracy(bundle: Bundle, options: JobOptions) -> Accuracy:
+    """Return the stored verdict. For a finished bundle, say how far this job checked its spec."""
+    manifest, accuracy = bundle.manifest, bundle.manifest.accuracy.model_copy()
+    spec = manifest.spec
+    if not options.source.is_dir() or accuracy.verdict != "pass" or spec is None or spec.decoder is None:
+        return accuracy
+    if not options.build.spec_check:
+        from engine_builder.specs.check import CHECK_OFF, withhold_pass  # A cache hit need not load it.
+
+        withhold_pass(accuracy, CHECK_OFF)
+    elif not options.wants_score:  # Scoring checks the spec on its images.
+        accuracy.reason += " This job did not check the spec on images: give --data for that."
+    return accuracy
 
 
 def _check_engine(entry: Entry, runner: CiRunner, options: JobOptions, progress: _Progress) -> None:

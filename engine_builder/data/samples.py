@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -151,6 +152,8 @@ def _open(path: Path, inputs: Sequence[TensorSpec], pipeline: Pipeline | None) -
 def list_files(path: Path) -> list[Path]:
     """List the data files in a folder or list file. Any other file is returned as is."""
     if not path.exists():
+        if re.match(r"\w{2,}:/", path.as_posix()):  # Not repeated, since it may hold a password.
+            raise InputError("The data is a URL. Record it to a video file or a folder of images first.")
         raise InputError(f"The data '{path}' does not exist. Pass a folder of images, a video, .npz or .npy.")
     if path.is_dir():
         found = _walk(path)

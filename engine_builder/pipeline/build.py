@@ -2,7 +2,9 @@
 
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +69,8 @@ def build_bundle(options: BuildOptions) -> BuildResult:
     conversion = convert(prepared, options)
     failed = conversion.accuracy.verdict == "fail"
     out = _failure_folder(options.out) if failed else options.out
+    if out != options.out:
+        _refuse_to_lose_spec(out)
     with staged_bundle(out) as folder:
         with working("Measuring the changes and writing the bundle"):
             manifest = _write(folder, prepared, conversion, options)
@@ -124,6 +128,8 @@ def _warn_if_suspect(manifest: Manifest) -> None:
 def _check_paths(options: BuildOptions) -> None:
     try:
         check_replaceable(options.out)
+        if not _is_saved_spec(options):
+            _refuse_to_lose_spec(options.out)
         out = options.out.resolve()
         given = [path for path in (options.model, options.calib, options.config, options.cache) if path]
         given = [path for path in given if not (path is options.config and _is_saved_spec(options))]
@@ -134,6 +140,18 @@ def _check_paths(options: BuildOptions) -> None:
         raise InputError(f"Building into '{options.out}' would delete '{inside[0]}'. Choose another --out.")
 
 
+def _refuse_to_lose_spec(bundle: Path) -> None:
+    """A rebuild may replace a `spec.toml` only if the search wrote it and nobody has edited it."""
+    if not (spec := bundle / SPEC).is_file():
+        return
+    with suppress(InputError):
+        if Bundle.open(bundle).manifest.found_spec_sha256 == sha256_of(spec):
+            return
+    raise InputError(
+        f"A rebuild would delete your '{spec}'. Pass it with --config, move it out, or choose another --out."
+    )
+
+
 def _is_saved_spec(options: BuildOptions) -> bool:
     return options.config is not None and options.config.resolve() == options.out.resolve() / SPEC
 
@@ -141,7 +159,7 @@ def _is_saved_spec(options: BuildOptions) -> bool:
 def _write_spec(folder: Path, prepared: PreparedModel, options: BuildOptions) -> None:
     """Save a spec that was found, or keep the one that the user edited in the old bundle."""
     if prepared.found_spec:
-        (folder / SPEC).write_text(prepared.found_spec, encoding="utf-8")
+        (folder / SPEC).write_bytes(prepared.found_spec.encode())
     elif _is_saved_spec(options):
         shutil.copyfile(options.out / SPEC, folder / SPEC)
 
@@ -215,6 +233,7 @@ def _write(folder: Path, prepared: PreparedModel, conversion: Conversion, option
         outputs=prepared.outputs,
         sample_shapes=shapes,
         spec=prepared.pipeline.spec if prepared.pipeline else None,
+        found_spec_sha256=prepared.found_spec and sha256(prepared.found_spec.encode()).hexdigest(),
         changes=log.changes,
         measured_on="data" if samples else "noise",
         output_sqnr_db=sqnr_db(wanted, results, log.ranked) if wanted and results else None,

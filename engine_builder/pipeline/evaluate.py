@@ -12,7 +12,7 @@ from engine_builder.evaluate.labels.data import image_paths, open_data
 from engine_builder.evaluate.labels.limits import ScoreLimits
 from engine_builder.evaluate.labels.scoring import Scorer, find_ground_truth
 from engine_builder.evaluate.result import Evaluation
-from engine_builder.ir.changes import ChangeLog
+from engine_builder.ir.changes import ChangeLog, outputs_with_ranked_rows
 from engine_builder.ir.export import tensor_spec
 from engine_builder.ir.load import load_graph
 from engine_builder.ir.run import Runner, noise_feeds
@@ -65,7 +65,9 @@ def evaluate(options: EvalOptions) -> Evaluation:
     manifest = Bundle.open(options.bundle).manifest
     spec = manifest.spec
     pipeline = Pipeline(spec, manifest.inputs[0], manifest.outputs) if spec else None
-    gate = Gate(pipeline, gate_limits(spec.task if spec else None, options.thresholds, options.min_sqnr_db))
+    thresholds = gate_limits(spec.task if spec else None, options.thresholds, options.min_sqnr_db)
+    ranked = () if spec and spec.decoder else outputs_with_ranked_rows(load_graph(options.bundle / MODEL))
+    gate = Gate(pipeline, thresholds, ranked)
     limits = ScoreLimits(options.min_score, options.max_drop)
     needs_labels = options.needs_labels or limits != ScoreLimits()
     source_path = _find_reference(options, manifest, notes)

@@ -40,8 +40,9 @@ def list_candidates(bundle: Bundle, settings: EngineSettings, target: Target) ->
         return Entry(candidate, Trial(name=name, description=description, precision=precision), needs_proof)
 
     own = entry("bundle", f"the bundle's {manifest.precision.upper()} plan", manifest.precision)
-    # Who built in FP32 asked for more than FP16.
-    half = entry("fp16", "no INT8", Precision.FP16, needs_proof=manifest.precision is Precision.FP32)
+    # An FP32 build asked for more than FP16, and a source with Q/DQ is another model without them.
+    unproven = manifest.precision is Precision.FP32 or manifest.source.dialects != ["float"]
+    half = entry("fp16", "no INT8", Precision.FP16, needs_proof=unproven)
     if manifest.precision is not Precision.INT8:
         entries = [own] if manifest.precision is Precision.FP16 else [own, half]
     else:

@@ -6,12 +6,14 @@ from typing import Literal, cast
 
 import numpy as np
 
-from engine_builder.data.samples import Sample, open_samples
+from engine_builder.data.samples import Sample
 from engine_builder.engine.alternatives import unpacked
 from engine_builder.engine.serving_graph.labels import append_argmax
 from engine_builder.engine.serving_graph.pixels import as_pixels
 from engine_builder.engine.serving_graph.stored import read_probes
 from engine_builder.evaluate.gate import SQNR, Gate, gate_limits
+from engine_builder.evaluate.labels.data import open_data
+from engine_builder.ir.changes import outputs_with_ranked_rows
 from engine_builder.ir.load import load_graph
 from engine_builder.ir.run import RunError, Runner
 from engine_builder.ir.sqnr import IDENTICAL_DB, Sqnr
@@ -51,7 +53,10 @@ class Checker:
         self._bundle, self._takes_images = bundle, options.form == Form.IMAGES
         self._pipeline = Pipeline(spec, manifest.inputs[0], manifest.outputs) if spec else None
         self._limits = _limits(manifest, thresholds, min_sqnr_db)
-        self._data = open_samples(data, manifest.inputs, self._pipeline, max_samples) if data else None
+        self._data = open_data(data, manifest.inputs, self._pipeline, None, max_samples, []) if data else None
+        self._ranked = (
+            () if spec and spec.decoder else outputs_with_ranked_rows(load_graph(bundle.model_path))
+        )
         # A model that was trained with Q/DQ is not the same model without them.
         was_float = manifest.precision is Precision.INT8 and manifest.source.dialects == ["float"]
         self._reference = FLOAT_MODEL if was_float else MODEL
@@ -104,7 +109,9 @@ class Checker:
 
         total = len(self._data) if self._data else None
         samples = track(self._samples(), f"Checking the results of '{candidate.name}'", total)
-        accuracy = Gate(pipeline, self._limits).compare(samples, self._expected(candidate, record), run)
+        accuracy = Gate(pipeline, self._limits, self._ranked).compare(
+            samples, self._expected(candidate, record), run
+        )
         limited = [one for one in accuracy.measures if one.minimum is not None or one.maximum is not None]
         is_int8 = self._bundle.manifest.precision is Precision.INT8
         # Verification is strict enough for a float engine, unless it was built with --no-verify.
@@ -129,7 +136,7 @@ class Checker:
     def _quantization_db(self, record: EngineRecord) -> float:
         """Measure how far the bundle's own plan is from float, on the CPU."""
         ratio, runners = (
-            Sqnr(),
+            Sqnr(self._ranked),
             [self._runner(self._bundle.path / name, record) for name in (FLOAT_MODEL, MODEL)],
         )
         for sample in self._samples():

@@ -40,7 +40,7 @@ from quantrt.runtime.tensorrt.engines import (
     saved_settings,
 )
 from quantrt.runtime.tensorrt.options import EngineOptions
-from quantrt.runtime.tuned import choice_path, forget_choice, save_choice
+from quantrt.runtime.tuned import choice_path, forget_choice, save_choice, save_rejection
 
 # Two runs of one engine differ by about this much, so within it the more accurate candidate wins.
 _NOISE = 1.03
@@ -271,6 +271,8 @@ class _Session:
         if not tuning.measured:
             return MachineError("No candidate could be built and run, so nothing was changed.")
         forget_choice(*place)  # An earlier winner has just been found wrong, or cannot be checked.
+        if self._entries["bundle"].trial.status == "wrong":
+            save_rejection(*place)
         return VerdictError(
             "No candidate gave right results, so none was chosen, and the bundle's own plan is used.\n"
             "Check the bundle on this device with: quantrt eval BUNDLE --data IMAGES"

@@ -139,6 +139,7 @@ class Manifest(BaseModel):
     # One real input's shapes: they fill the free dimensions when an engine is built.
     sample_shapes: dict[str, Shape] = {}
     spec: Spec | None = None
+    found_spec_sha256: str | None = None  # Of `spec.toml`, if the search wrote it.
     changes: list[Change] = []
     measured_on: Literal["data", "noise"] | None = None
     output_sqnr_db: float | None = None

@@ -13,6 +13,8 @@ from quantrt.runtime.tensorrt.engines import Builder, digest_of, engine_folder, 
 from quantrt.runtime.tensorrt.machine import ask
 from quantrt.runtime.tensorrt.options import EngineOptions, EngineSettings
 
+_REJECTED = ".rejected"
+
 
 class Candidate(BaseModel, frozen=True):
     """One way to build an engine from a bundle."""
@@ -47,6 +49,11 @@ def served_engine(
     """Return what to find or build: the tuned choice, unless there is none or a `precision` is asked for."""
     choice = None if precision else _saved_choice(bundle, builder, engine_dir, settings)
     if choice is None:
+        if not precision and _was_rejected(bundle, builder, engine_dir):
+            warn(
+                f"quantrt tune found the results of '{bundle.name}' wrong on this GPU, and no right engine. "
+                "Check it with: quantrt eval BUNDLE --data IMAGES"
+            )
         return bundle, EngineOptions.of(bundle.manifest, settings, form, precision)
     return choice.resolve(bundle, form)
 
@@ -58,6 +65,17 @@ def save_choice(bundle: Bundle, builder: Builder, engine_dir: Path | None, candi
         options=_options(bundle, saved_settings(bundle.manifest, engine_dir)),
     )
     write_whole(choice_path(bundle, builder, engine_dir), saved.model_dump_json(indent=2).encode() + b"\n")
+    choice_path(bundle, builder, engine_dir).with_suffix(_REJECTED).unlink(missing_ok=True)
+
+
+def save_rejection(bundle: Bundle, builder: Builder, engine_dir: Path | None) -> None:
+    """Record that the bundle's own plan is wrong here and that nothing replaces it."""
+    write_whole(choice_path(bundle, builder, engine_dir).with_suffix(_REJECTED), b"")
+
+
+def _was_rejected(bundle: Bundle, builder: Builder, engine_dir: Path | None) -> bool:
+    anywhere = any(engine_folder(engine_dir).glob(f"{_model(bundle)}-*{_REJECTED}"))
+    return anywhere and choice_path(bundle, builder, engine_dir).with_suffix(_REJECTED).is_file()
 
 
 def forget_choice(bundle: Bundle, builder: Builder, engine_dir: Path | None) -> None:

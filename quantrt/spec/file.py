@@ -24,6 +24,7 @@ else:
 
 _PRESETS = Path(__file__).parent / "presets"
 _LINE_WIDTH = 110
+_CROP_KEYS = ("resize", "crop_fraction", "antialias")
 
 Table = dict[str, Any]
 
@@ -146,6 +147,9 @@ def _read_preset(name: object) -> Table:
 
 
 def _merge(base: Table, own: Table) -> Table:
+    if _overrides_crop(base, own):
+        kept = {key: value for key, value in base["preprocess"].items() if key not in _CROP_KEYS}
+        base = {**base, "preprocess": kept}
     merged = {**base, **own}
     for key, table in own.items():
         inherited = base.get(key)
@@ -153,6 +157,18 @@ def _merge(base: Table, own: Table) -> Table:
         if isinstance(table, dict) and inherited and table.get("type") in (None, inherited.get("type")):
             merged[key] = {**inherited, **table}
     return merged
+
+
+def _overrides_crop(base: Table, own: Table) -> bool:
+    """A classifier preset's crop does not apply to a spec that resizes or decodes in another way."""
+    preprocess, decoder = (
+        own[key] if isinstance(own.get(key), dict) else {} for key in ("preprocess", "decoder")
+    )
+    if base.get("preprocess", {}).get("resize") != "center_crop":
+        return False
+    if "resize" in preprocess:
+        return preprocess["resize"] not in ("center_crop", "stretch_crop")
+    return decoder.get("type") not in (None, base["decoder"]["type"])
 
 
 def _read_labels(value: Any, folder: Path) -> Any:

@@ -1,12 +1,14 @@
 """Data as people keep it."""
 
+from pathlib import Path
+
 import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
 from engine_builder.data.arrays import ArrayFile
-from engine_builder.data.samples import open_samples
+from engine_builder.data.samples import list_files, open_samples
 from quantrt.errors import InputError
 from quantrt.spec import Spec
 from quantrt.spec.pipeline import Pipeline
@@ -165,3 +167,9 @@ def test_duplicate_files_are_named(tmp_path, capsys):
     said = capsys.readouterr().err
     assert len(samples) == 1 and "Ignored 4 duplicate files" in said
     assert f"'{tmp_path / '1.npy'}' is identical to '{tmp_path / '0.npy'}'" in said
+
+
+def test_a_camera_url_is_refused_without_its_password():
+    with pytest.raises(InputError, match="is a URL") as raised:
+        list_files(Path("rtsp://admin:hunter2@127.0.0.1/stream"))
+    assert "hunter2" not in str(raised.value)

@@ -114,6 +114,8 @@ def test_ci_refuses_a_finished_bundle_that_passed_with_a_wrong_spec(build, tmp_p
     (bundle.path / "manifest.json").write_text(json.dumps(manifest | {"accuracy": {"verdict": "pass"}}))
     done = command("ci", bundle.path, "--engine", "none", status=2, cwd=tmp_path)
     assert "outside 0 to 1" in done.stderr
+    unchecked = command("ci", bundle.path, "--engine", "none", "--spec-check", "off", status=1, cwd=tmp_path)
+    assert "--spec-check is off" in unchecked.stdout
 
 
 ROW = [10, 10, 40, 50]
@@ -192,6 +194,8 @@ def test_with_no_spec_the_search_finds_one_and_saves_it_for_editing(build, squar
     assert found.manifest.accuracy.verdict == "pass"
 
     saved.write_text(saved.read_text() + "\n[decoder]\nscore_threshold = 0.6\n")
+    with pytest.raises(InputError, match=r"would delete your .*spec\.toml"):
+        build(square_finder(), calib=squares)
     again = build(square_finder(), config=saved).manifest.spec
     assert (again.preprocess, again.decoder.score_threshold) == (found.manifest.spec.preprocess, 0.6)
     assert "score_threshold" in saved.read_text()

@@ -117,6 +117,7 @@ def test_when_every_candidate_is_wrong_no_choice_is_left(env):
 
     assert result["winner"] is None and set(column(trials, "status").values()) == {"wrong"}
     assert "No candidate gave right results" in log and not list(Path(env["XDG_CACHE_HOME"]).rglob("*.tun*"))
+    assert "wrong on this GPU" in quantrt("engine", BUNDLE, env=env).stderr
 
 
 def test_without_a_gpu_the_candidates_are_listed_with_their_predicted_cost(tmp_path):

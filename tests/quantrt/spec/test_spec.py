@@ -159,3 +159,10 @@ def test_any_value_under_any_key_gives_a_spec_that_survives_json_or_an_input_err
         accepted += 1
         assert Spec.model_validate(json.loads(spec.model_dump_json())) == spec, lines
     assert 10 < accepted < 590
+
+
+@pytest.mark.parametrize("text", ['[preprocess]\nresize = "stretch"', '[decoder]\ntype = "semantic"'])
+def test_a_spec_that_resizes_or_decodes_in_another_way_inherits_no_crop(text, tmp_path):
+    (tmp_path / "spec.toml").write_text(f'preset = "imagenet"\n{text}')
+    preprocess = read_spec(tmp_path / "spec.toml").spec.preprocess
+    assert (preprocess.resize, preprocess.antialias, preprocess.mean[0]) == ("stretch", False, 123.675)
