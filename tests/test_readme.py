@@ -71,7 +71,10 @@ def test_a_hub_model_in_three_lines(folder, monkeypatch):
     from tests.engine_builder.export.test_hub import detr
 
     cached = folder / "hub" / "models--facebook--detr-resnet-50"
-    for part in detr():
+    network, processor = detr()
+    # Untrained queries all give the same box, which the spec check rightly refuses. These find no object.
+    network.class_labels_classifier.bias.data[-1] = 20
+    for part in (network, processor):
         part.save_pretrained(cached / "snapshots" / ("0" * 40))
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text("0" * 40)

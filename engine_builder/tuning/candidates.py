@@ -41,7 +41,7 @@ def list_candidates(bundle: Bundle, settings: EngineSettings, target: Target) ->
 
     own = entry("bundle", f"the bundle's {manifest.precision.upper()} plan", manifest.precision)
     # An FP32 build asked for more than FP16, and a source with Q/DQ is another model without them.
-    unproven = manifest.precision is Precision.FP32 or manifest.source.dialects != ["float"]
+    unproven = manifest.precision is Precision.FP32 or bool(set(manifest.source.dialects) - {"float"})
     half = entry("fp16", "no INT8", Precision.FP16, needs_proof=unproven)
     if manifest.precision is not Precision.INT8:
         entries = [own] if manifest.precision is Precision.FP16 else [own, half]
