@@ -161,9 +161,8 @@ def _merge(base: Table, own: Table) -> Table:
 
 def _overrides_crop(base: Table, own: Table) -> bool:
     """A classifier preset's crop does not apply to a spec that resizes or decodes in another way."""
-    preprocess, decoder = (
-        own[key] if isinstance(own.get(key), dict) else {} for key in ("preprocess", "decoder")
-    )
+    tables: dict[str, Table] = {key: table for key, table in own.items() if isinstance(table, dict)}
+    preprocess, decoder = tables.get("preprocess", {}), tables.get("decoder", {})
     if base.get("preprocess", {}).get("resize") != "center_crop":
         return False
     if "resize" in preprocess:
