@@ -47,6 +47,11 @@ class ClassTally:
     def recall(self) -> float:
         return self.kept / self.evidence
 
+    def can_be_judged(self, min_recall: float) -> bool:
+        """Whether there is enough evidence. On about two images, a loss that one explains decides nothing."""
+        one_image_decides = self.evidence < 2 and self.recall < min_recall and self.evidence - self.kept <= 1
+        return self.evidence >= ENOUGH_EVIDENCE and not one_image_decides
+
 
 class ClassSurvey:
     """The samples in which the source model finds each class. Classes are ordered from the rarest."""

@@ -9,7 +9,6 @@ from typing import Any
 from engine_builder.data.samples import Sample
 from engine_builder.evaluate.classes import (
     CLEAR_EVIDENCE,
-    ENOUGH_EVIDENCE,
     ClassTally,
     class_name,
     decode_for_gate,
@@ -187,7 +186,7 @@ class Gate:
         return [
             ClassRecall(label=class_name(class_id, labels), recall=round(own.recall, 4), images=own.images)
             for class_id, own in sorted(self._classes.items(), key=lambda entry: entry[1].recall)
-            if own.evidence >= ENOUGH_EVIDENCE
+            if own.can_be_judged(self._limits.get(WORST_CLASS, 0))
         ]
 
     def _classes_not_judged(self) -> tuple[list[str], list[str]]:
@@ -195,7 +194,9 @@ class Gate:
         if self._pipeline is None or WORST_CLASS not in self._limits:
             return [], []
         labels, seen = self._pipeline.spec.labels, {*self._seen, *self._classes}
-        judged = {each for each, own in self._classes.items() if own.evidence >= ENOUGH_EVIDENCE}
+        judged = {
+            each for each, own in self._classes.items() if own.can_be_judged(self._limits.get(WORST_CLASS, 0))
+        }
         background = getattr(self._pipeline.spec.decoder, "background_class", None)  # Never served.
         return (
             [class_name(each, labels) for each in sorted(seen - judged) if each >= 0],

@@ -9,7 +9,7 @@ from PIL import Image
 
 import quantrt
 from engine_builder.data.samples import Samples
-from engine_builder.evaluate.classes import ClassSurvey
+from engine_builder.evaluate.classes import ClassSurvey, ClassTally
 from engine_builder.evaluate.gate import Gate, gate_limits
 from engine_builder.pipeline import convert
 from engine_builder.pipeline.evaluate import EvalOptions, evaluate
@@ -134,3 +134,20 @@ def test_both_sides_of_the_split_get_each_rare_class(seed):
     assert (set(classes(rest)), set(classes(held_out))) == ({0, 1, 2, 3}, {0, 1, 2})
     checked = classes(held_out) + classes(survey.witnesses(rest, held_out))
     assert [checked.count(class_id) for class_id in (1, 2, 3)] == [2, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("images", "judged"),
+    [
+        ([(1.0, 0), (0.8, 1)], False),
+        ([(1.0, 0), (0.8, 0)], True),
+        ([(1.0, 1), (0.8, 1)], True),
+        ([(1.0, 0), (1.0, 0), (0.8, 1)], True),
+        ([(1.0, 0)], False),
+    ],
+)
+def test_no_class_fails_on_a_single_image(images, judged):
+    tally = ClassTally()
+    for evidence, recall in images:
+        tally.add(evidence, recall)
+    assert tally.can_be_judged(0.5) == judged
