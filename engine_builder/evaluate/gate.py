@@ -14,7 +14,10 @@ from engine_builder.evaluate.classes import (
     decode_for_gate,
 )
 from engine_builder.evaluate.labels.classes import used_classes
+from engine_builder.ir.changes import outputs_with_ranked_rows
+from engine_builder.ir.load import load_graph
 from engine_builder.ir.sqnr import IDENTICAL_DB, Sqnr
+from quantrt.bundle import Bundle
 from quantrt.bundle.manifest import Accuracy, ClassRecall, Measure
 from quantrt.console import count
 from quantrt.errors import InputError
@@ -180,13 +183,16 @@ class Gate:
             accuracy.verdict, accuracy.reason = "pass", f"It agrees with the source on {samples}."
         return accuracy
 
+    def _judged_classes(self) -> dict[int, ClassTally]:
+        min_recall = self._limits.get(WORST_CLASS, 0)
+        return {each: own for each, own in self._classes.items() if own.can_be_judged(min_recall)}
+
     def _class_recalls(self) -> list[ClassRecall]:
         """List the classes with enough evidence, from the worst."""
         labels = self._pipeline.spec.labels if self._pipeline else ()
         return [
             ClassRecall(label=class_name(class_id, labels), recall=round(own.recall, 4), images=own.images)
-            for class_id, own in sorted(self._classes.items(), key=lambda entry: entry[1].recall)
-            if own.can_be_judged(self._limits.get(WORST_CLASS, 0))
+            for class_id, own in sorted(self._judged_classes().items(), key=lambda entry: entry[1].recall)
         ]
 
     def _classes_not_judged(self) -> tuple[list[str], list[str]]:
@@ -194,9 +200,7 @@ class Gate:
         if self._pipeline is None or WORST_CLASS not in self._limits:
             return [], []
         labels, seen = self._pipeline.spec.labels, {*self._seen, *self._classes}
-        judged = {
-            each for each, own in self._classes.items() if own.can_be_judged(self._limits.get(WORST_CLASS, 0))
-        }
+        judged = self._judged_classes().keys()
         background = getattr(self._pipeline.spec.decoder, "background_class", None)  # Never served.
         return (
             [class_name(each, labels) for each in sorted(seen - judged) if each >= 0],
@@ -219,6 +223,12 @@ class Gate:
         return {
             label_of(class_id, labels): round(iou, 4) for class_id, iou in self._agreement.by_class().items()
         }
+
+
+def ranked_raw_outputs(bundle: Bundle) -> Collection[str]:
+    """Return `Gate`'s `ranked` for a stored bundle. With a decoder, that decides, so no graph is read."""
+    spec = bundle.manifest.spec
+    return () if spec and spec.decoder else outputs_with_ranked_rows(load_graph(bundle.model_path))
 
 
 def describe_failure(measure: Measure) -> str:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine_builder.data.samples import Samples
-from engine_builder.evaluate.gate import Gate, gate_limits
+from engine_builder.evaluate.gate import Gate, gate_limits, ranked_raw_outputs
 from engine_builder.evaluate.labels.data import image_paths, open_data
 from engine_builder.evaluate.labels.limits import ScoreLimits
 from engine_builder.evaluate.labels.scoring import Scorer, find_ground_truth
 from engine_builder.evaluate.result import Evaluation
-from engine_builder.ir.changes import ChangeLog, outputs_with_ranked_rows
+from engine_builder.ir.changes import ChangeLog
 from engine_builder.ir.export import tensor_spec
 from engine_builder.ir.load import load_graph
 from engine_builder.ir.run import Runner, noise_feeds
@@ -62,12 +62,11 @@ def evaluate(options: EvalOptions) -> Evaluation:
     Input files are validated first, since opening the bundle may build an engine.
     """
     notes: list[str] = []
-    manifest = Bundle.open(options.bundle).manifest
-    spec = manifest.spec
+    bundle = Bundle.open(options.bundle)
+    manifest, spec = bundle.manifest, bundle.manifest.spec
     pipeline = Pipeline(spec, manifest.inputs[0], manifest.outputs) if spec else None
     thresholds = gate_limits(spec.task if spec else None, options.thresholds, options.min_sqnr_db)
-    ranked = () if spec and spec.decoder else outputs_with_ranked_rows(load_graph(options.bundle / MODEL))
-    gate = Gate(pipeline, thresholds, ranked)
+    gate = Gate(pipeline, thresholds, ranked_raw_outputs(bundle))
     limits = ScoreLimits(options.min_score, options.max_drop)
     needs_labels = options.needs_labels or limits != ScoreLimits()
     source_path = _find_reference(options, manifest, notes)

@@ -11,9 +11,8 @@ from engine_builder.engine.alternatives import unpacked
 from engine_builder.engine.serving_graph.labels import append_argmax
 from engine_builder.engine.serving_graph.pixels import as_pixels
 from engine_builder.engine.serving_graph.stored import read_probes
-from engine_builder.evaluate.gate import SQNR, Gate, gate_limits
+from engine_builder.evaluate.gate import SQNR, Gate, gate_limits, ranked_raw_outputs
 from engine_builder.evaluate.labels.data import open_data
-from engine_builder.ir.changes import outputs_with_ranked_rows
 from engine_builder.ir.load import load_graph
 from engine_builder.ir.run import RunError, Runner
 from engine_builder.ir.sqnr import IDENTICAL_DB, Sqnr
@@ -54,9 +53,7 @@ class Checker:
         self._pipeline = Pipeline(spec, manifest.inputs[0], manifest.outputs) if spec else None
         self._limits = _limits(manifest, thresholds, min_sqnr_db)
         self._data = open_data(data, manifest.inputs, self._pipeline, None, max_samples, []) if data else None
-        self._ranked = (
-            () if spec and spec.decoder else outputs_with_ranked_rows(load_graph(bundle.model_path))
-        )
+        self._ranked = ranked_raw_outputs(bundle)
         # A model that was trained with Q/DQ is not the same model without them.
         was_float = manifest.precision is Precision.INT8 and manifest.source.dialects == ["float"]
         self._reference = FLOAT_MODEL if was_float else MODEL
