@@ -21,6 +21,9 @@ from service.telemetry.metrics import Metrics
 T = TypeVar("T")
 J = TypeVar("J", bound=AnyJob)
 
+# The key in an ASGI scope of a function that takes the body's next chunk, or raises RequestError.
+BODY_SINK = "quantrt.body_sink"
+
 
 class BodyBudget:
     """Limits the size, upload time and total memory of request bodies. Use it from the event loop only."""
@@ -71,12 +74,22 @@ class BodyBudget:
             )
 
     async def _receive(self, request: Request, take: Callable[[int], None]) -> bytes:
-        chunks, size = [], 0
-        async for chunk in request.stream():  # A chunked upload declares no length.
-            size += len(chunk)
-            self.check_size(size)
+        chunks: list[bytes] = []
+        size = 0
+
+        def add(chunk: bytes) -> None:
+            nonlocal size
+            self.check_size(size + len(chunk))  # A chunked upload declares no length.
             take(len(chunk))
+            size += len(chunk)
             chunks.append(chunk)
+
+        request.scope[BODY_SINK] = add
+        try:
+            async for chunk in request.stream():
+                add(chunk)
+        finally:
+            del request.scope[BODY_SINK]
         return b"".join(chunks)
 
 

@@ -7,11 +7,14 @@ import os
 import re
 import socket
 import ssl
+from contextlib import suppress
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from quantrt.errors import InputError
+from service.context import BODY_SINK
+from service.errors import RequestError
 from service.settings import ServerSettings
 
 MAX_HEADER_BYTES = 64 << 10
@@ -109,11 +112,16 @@ class LimitedProtocol(HttpToolsProtocol):
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        # uvicorn appends to a bytearray, and then copies that out. With empty bytes, both copies fall away.
         cycle: Any = self.cycle
         if cycle is None:  # An upgrade to a WebSocket, whose body uvicorn ignores.
             return
         if not cycle.body:
+            # uvicorn would stop reading and wake the route for each chunk, a dozen times for a raw frame.
+            if sink := cycle.scope.get(BODY_SINK):
+                with suppress(RequestError):  # The route gets the chunk as usual then, and refuses it.
+                    sink(body)
+                    return
+            # uvicorn appends to a bytearray, and then copies that out. With bytes, both copies fall away.
             cycle.body = b""
         elif isinstance(cycle.body, bytes):
             cycle.body = bytearray(cycle.body)  # Appending many small chunks to bytes would be quadratic.

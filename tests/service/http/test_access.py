@@ -108,6 +108,21 @@ def test_uploads_under_way_share_one_budget_and_give_it_back(serve, detector_bun
     assert client.post(DETECT, content=JPEG).status_code == 200
 
 
+def test_a_body_in_many_pieces_arrives_in_order_and_apart_from_the_next_request(serve, detector_bundle):
+    client, _ = serve({"m": detector_bundle})
+    budget, head = client.server_context.bodies, HEAD + b"Content-Length: %d\r\n" % len(JPEG)
+    expected = client.post(DETECT, content=JPEG).json()["detections"]
+    with raw(client) as connection:
+        connection.sendall(head + b"\r\n")
+        for end in (100, 200, 300):
+            connection.sendall(JPEG[end - 100 : end])
+            until(lambda end=end: budget.held_bytes == end)
+        connection.sendall(JPEG[300:] + head + b"Connection: close\r\n\r\n" + JPEG)
+        replies = read_to_end(connection).split(b"HTTP/1.1 ")[1:]
+    assert expected
+    assert [json.loads(each.partition(b"\r\n\r\n")[2])["detections"] for each in replies] == [expected] * 2
+
+
 def test_a_request_id_is_echoed_or_made_and_the_log_is_json(serve, detector_bundle, capfd):
     client, _ = serve({"m": detector_bundle}, access_log=True)
     assert client.post(DETECT, content=JPEG, headers={"x-request-id": "a-1"}).headers["x-request-id"] == "a-1"
