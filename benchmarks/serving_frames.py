@@ -3,12 +3,13 @@
     pip install -e '.[dev]' scikit-image
     python benchmarks/serving_frames.py --work SCRATCH
 
-All servers run at once and take turns in short rounds, so other load on the machine reaches each alike.
+All servers run at once and take turns in short, shuffled rounds, so other load reaches each alike.
 A ratio is the median over the rounds. Exits 1 if one misses its target. The first run installs the two peers.
 """
 
 import argparse
 import json
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -141,8 +142,9 @@ def run(options):
     options.work.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         workloads, rounds = start_workloads(options, stack), []
-        for _ in range(1 + options.rounds):
-            rounds.append({name: measure() for name, measure in workloads.items()})
+        for seed in range(1 + options.rounds):
+            order = random.Random(seed).sample(list(workloads), len(workloads))
+            rounds.append({name: workloads[name]() for name in order})
             note(json.dumps({name: round(ms, 1) for name, ms in rounds[-1].items()}))
     rounds, met = rounds[1:], True  # The first one warms up.
     say(f"Load average: {psutil.getloadavg()[0]:.1f} on {psutil.cpu_count()} cores")
@@ -163,7 +165,7 @@ def main():
     parser.add_argument("--work", required=True, help="a scratch folder", **folder)
     parser.add_argument("--image", type=Path, help="a JPEG; the default is a 1920x1080 mosaic of photographs")
     parser.add_argument("--baseline", help="an older source folder, to compare JPEG requests with", **folder)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=31)
     try:
         sys.exit(0 if run(parser.parse_args()) else 1)
     except (QuantrtError, OSError) as error:
