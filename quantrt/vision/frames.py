@@ -40,8 +40,10 @@ class YuvFrame:
         step = len(luma) // height
         # By an odd whole factor, as from 1080p to 640, linear sampling lands on pixel centres.
         if step % 2 and self.size_hw == (step * height, step * width):
-            luma, how = luma[step // 2 :: step], cv2.INTER_NEAREST_EXACT
-        planes = [cv2.resize(plane, (width, height), interpolation=how) for plane in (luma, *self.chroma)]
+            luma, how = luma[step // 2 :: step, step // 2 :: step].copy(), cv2.INTER_NEAREST_EXACT
+        else:
+            luma = cv2.resize(luma, (width, height), interpolation=how)
+        planes = [luma, *(cv2.resize(plane, (width, height), interpolation=how) for plane in self.chroma)]
         if len(planes) == 2:  # OpenCV merges single planes several times faster.
             planes[1:] = cv2.split(planes[1])
         return cv2.transform(cv2.merge(planes), _to_rgb_matrix(self.colorspace, self.full_range))

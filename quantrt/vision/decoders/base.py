@@ -87,10 +87,10 @@ class BoxDecoder(Decoder):
         found = found.in_image(framing)
         # This also drops boxes that lie wholly in the padding, and NaNs.
         left, top, right, bottom = found.boxes_xyxy.T
-        found = found[(right > left) & (bottom > top)]
-        found = found[np.argsort(-found.scores, kind="stable")[:MAX_CANDIDATES]]
+        rows = np.flatnonzero((right > left) & (bottom > top))
+        found = found[rows[np.argsort(-found.scores[rows], kind="stable")[:MAX_CANDIDATES]]]
         if len(found) > 1 and (threshold := self._nms_threshold(outputs, framing.input_hw)) < 1:
-            found = found[self._suppress(found, threshold)]
+            return found[self._suppress(found, threshold)[: self.max_detections]]
         return found[: self.max_detections]
 
     def class_values(self, outputs: Sequence[Array]) -> Array:
