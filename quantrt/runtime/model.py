@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 
 __all__ = ["ImageRequest", "Model", "Prediction", "Stopwatch", "open_model", "refuse_failed", "reply_fields"]
 
+_MAX_SPARES = 2  # Under load, the next image takes one at once.
+
 
 class Model:
     """A bundle that is ready to run. Get one from `quantrt.load`.
@@ -45,15 +48,20 @@ class Model:
         bundle: The opened bundle.
         backend: What runs the network.
         name: The name in replies (default: the bundle's folder name).
+        reuse_inputs: Write later images into input tensors that have been run. The backend must neither
+            change nor keep its feeds.
     """
 
-    def __init__(self, bundle: Bundle, backend: Backend, name: str | None = None) -> None:
+    def __init__(
+        self, bundle: Bundle, backend: Backend, name: str | None = None, *, reuse_inputs: bool = False
+    ) -> None:
         self.bundle = bundle
         self.backend = backend
         self.name = name or bundle.name
         manifest, backend = bundle.manifest, with_defaults(backend)
         self.image_backend = self.picture_backend = backend.image_backend  # The second is the released name.
         self._pipeline, self._warned = None, False
+        self._spares: deque[tuple[Array, Framing]] = deque(maxlen=_MAX_SPARES if reuse_inputs else 0)
         if manifest.spec:
             stored = Pipeline(manifest.spec, manifest.inputs[0], manifest.outputs)
             self._pipeline = backend.image_pipeline(stored)
@@ -242,6 +250,7 @@ class Model:
             if request.is_tiled:
                 request.infer_tiles(self._checked_batch)
             result, timing_ms = request.finish(outputs.get(request, {})), request.watch.timing_ms
+            request.release()
             predictions.append(Prediction(result, request.image, *described, timing_ms, request.warning))
         return predictions
 
@@ -251,7 +260,20 @@ class Model:
         Args:
             rgb: uint8 [height, width, 3].
         """
-        return self.pipeline.prepare(rgb, fill_batch=False)
+        try:
+            spare = self._spares.pop()
+        except IndexError:
+            return self.pipeline.prepare(rgb, fill_batch=False)
+        return self.pipeline.prepare(rgb, fill_batch=False, spare=spare)
+
+    def recycle(self, feeds: Tensors, framing: Framing) -> None:
+        """Let `prepare` overwrite an earlier result, to save writing its padding again. This is optional.
+
+        Args:
+            feeds: What `prepare` returned. It must be unchanged, and is not to be used again.
+            framing: What `prepare` returned with it.
+        """
+        self._spares.append((feeds[self.pipeline.image_input.name], framing))
 
     def infer(self, batch: Sequence[Tensors]) -> list[Tensors]:
         """Run prepared images as one batch, and return the outputs of each.
@@ -297,6 +319,7 @@ class Model:
 
     def close(self) -> None:
         """Free the device. Safe to call twice."""
+        self._spares.clear()
         self.backend.close()
 
     def __enter__(self) -> "Model":
@@ -328,8 +351,9 @@ def open_model(
     if not allow_failed:
         refuse_failed(bundle)
     if wants_gpu(backend):
-        return Model(bundle, open_on_gpu(bundle, engine_dir), name)
-    return Model(bundle, open_backend(bundle, BackendChoice.ONNXRUNTIME, threads=threads), name)
+        return Model(bundle, open_on_gpu(bundle, engine_dir), name, reuse_inputs=True)
+    on_cpu = open_backend(bundle, BackendChoice.ONNXRUNTIME, threads=threads)
+    return Model(bundle, on_cpu, name, reuse_inputs=True)
 
 
 def refuse_failed(bundle: Bundle) -> None:

@@ -117,6 +117,7 @@ class ImageRequest:
         self._tiling = tiling if tiling and tiling.is_set else None
         self.windows: list[Window] = []  # Empty if the model sees just the whole image.
         self._parts: list[Result] = []
+        self._prepared: tuple[Tensors, Framing] | None = None
 
     @property
     def is_tiled(self) -> bool:
@@ -150,9 +151,9 @@ class ImageRequest:
         if self.is_tiled:
             return {}
         if self.windows:
-            feeds, self.framing = self._prepare_window(self.windows[0])
+            feeds, self.framing = self._prepared = self._prepare_window(self.windows[0])
         else:
-            feeds, framing = self.model.prepare(self.image.pixels)
+            feeds, framing = self._prepared = self.model.prepare(self.image.pixels)
             self.framing = framing if framing.image_hw == size_hw else framing.for_size(size_hw)
         self.watch.lap("preprocess")
         return feeds
@@ -183,6 +184,12 @@ class ImageRequest:
         self.warning = impossible_result(result, self.decoder)
         self.watch.lap("postprocess")
         return result
+
+    def release(self) -> None:
+        """Give the tensors from `prepare` back to the model, once nothing uses them."""
+        prepared, self._prepared = self._prepared, None
+        if prepared:
+            self.model.recycle(*prepared)
 
     def _prepare_window(self, window: Window) -> tuple[Tensors, Framing]:
         left, top, right, bottom = window

@@ -45,9 +45,11 @@ class Pipeline:
         factor_x, factor_y = frame(size_hw, self.spec.preprocess).factor_xy
         return max(1, round(size_hw[0] * factor_y)), max(1, round(size_hw[1] * factor_x))
 
-    def prepare(self, rgb: Array, *, fill_batch: bool = True) -> tuple[Tensors, Framing]:
+    def prepare(
+        self, rgb: Array, *, fill_batch: bool = True, spare: tuple[Array, Framing] | None = None
+    ) -> tuple[Tensors, Framing]:
         """Preprocess an RGB image. Return the model's feeds, and the image's framing in the input."""
-        tensor, framing = preprocess(rgb, self.spec.preprocess, self.image_input.dtype)
+        tensor, framing = preprocess(rgb, self.spec.preprocess, self.image_input.dtype, spare)
         if fill_batch and self.image_input.shape[0] > 1:  # A fixed batch is filled with copies.
             tensor = np.repeat(tensor, self.image_input.shape[0], axis=0)
         return self.feeds(tensor), framing

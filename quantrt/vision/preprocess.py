@@ -199,9 +199,17 @@ def _frame_crop(image_hw: tuple[int, int], settings: Preprocess) -> Framing:
     return Framing(image_hw, (height, width), (content_h, content_w), factor_xy, (-left, -top))
 
 
-def preprocess(rgb: Array, settings: Preprocess, dtype: str) -> tuple[Array, Framing]:
-    """Return a batch of one image, and its framing."""
+def preprocess(
+    rgb: Array, settings: Preprocess, dtype: str, spare: tuple[Array, Framing] | None = None
+) -> tuple[Array, Framing]:
+    """Return a batch of one image, and its framing.
+
+    `spare` is an earlier, unchanged result for these settings, which may be overwritten. If its framing is
+    the same, its padding is kept: that is almost half of the tensor for a camera's frame.
+    """
     framing = frame((rgb.shape[0], rgb.shape[1]), settings)
+    is_canvas = dtype == ("float32" if settings.layout == "NCHW" else "uint8")  # The others are copies of it.
+    canvas = spare[0][0] if spare and is_canvas and spare[1] == framing else None
     in_bytes, order = dtype in ("int8", "uint8"), settings.channel_order
     # OpenCV would copy a view slowly. NumPy reads one as fast as any array.
     as_view = not in_bytes and order != "GRAY"
@@ -212,11 +220,11 @@ def preprocess(rgb: Array, settings: Preprocess, dtype: str) -> tuple[Array, Fra
     elif order == "BGR":
         pixels = pixels[..., ::-1] if as_view else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
     if in_bytes:
-        tensor = _padded(pixels, offset_xy, settings)
+        tensor = _padded(pixels, offset_xy, settings, canvas)
         tensor = tensor if settings.layout != "NCHW" else np.stack(cv2.split(tensor))
         tensor = tensor if dtype == "uint8" else (tensor ^ 0x80).view(np.int8)
     else:
-        tensor = _normalized(pixels, offset_xy, settings)
+        tensor = _normalized(pixels, offset_xy, settings, canvas)
         tensor = tensor if settings.layout == "NCHW" else np.stack(list(tensor), axis=2)
     return tensor[None].astype(dtype, copy=False), framing
 
@@ -231,26 +239,30 @@ def _padding(settings: Preprocess) -> list[int]:
     return list(colour[::-1] if settings.channel_order == "BGR" else colour)
 
 
-def _padded(pixels: Array, offset_xy: tuple[int, int], settings: Preprocess) -> Array:
+def _padded(pixels: Array, offset_xy: tuple[int, int], settings: Preprocess, canvas: Array | None) -> Array:
     (left, top), (height, width, channels) = offset_xy, pixels.shape
     if (height, width) == settings.size_hw:
         return pixels
-    canvas = np.empty((*settings.size_hw, channels), np.uint8)
-    canvas[0] = _padding(settings)[:channels]
-    canvas[1:] = canvas[0]  # Whole rows copy far faster than single pixels.
+    if canvas is None:
+        canvas = np.empty((*settings.size_hw, channels), np.uint8)
+        canvas[0] = _padding(settings)[:channels]
+        canvas[1:] = canvas[0]  # Whole rows copy far faster than single pixels.
     canvas[top : top + height, left : left + width] = pixels
     return canvas
 
 
-def _normalized(pixels: Array, offset_xy: tuple[int, int], settings: Preprocess) -> Array:
+def _normalized(
+    pixels: Array, offset_xy: tuple[int, int], settings: Preprocess, canvas: Array | None
+) -> Array:
     """Normalize plane by plane and in place. Broadcasting over the last axis is five times slower."""
-    tensor = np.empty((pixels.shape[2], *settings.size_hw), np.float32)
+    tensor = np.empty((pixels.shape[2], *settings.size_hw), np.float32) if canvas is None else canvas
     (left, top), (height, width) = offset_xy, pixels.shape[:2]
     means, stds = np.array([settings.mean, settings.std], np.float32)
     planes = cv2.split(pixels) if pixels.flags.c_contiguous else pixels.transpose(2, 0, 1)
     for plane, out, mean, std, level in zip(planes, tensor, means, stds, _padding(settings), strict=False):
-        out[:top] = out[top + height :] = padding = (np.float32(level) - mean) / std
-        out[:, :left] = out[:, left + width :] = padding
+        if canvas is None:
+            out[:top] = out[top + height :] = padding = (np.float32(level) - mean) / std
+            out[:, :left] = out[:, left + width :] = padding
         content = out[top : top + height, left : left + width]
         content[...] = plane
         if mean:

@@ -84,7 +84,9 @@ class ImageJob(InferenceJob[Content]):
         self.deadline.check()
 
     def finish(self, outputs: Tensors) -> Content:
-        content = self._encode(self._stages.finish(outputs))
+        result = self._stages.finish(outputs)
+        self._stages.release()
+        content = self._encode(result)
         timing_ms = self.stop_watch()
         if not isinstance(content, dict):
             return content

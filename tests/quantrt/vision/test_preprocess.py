@@ -44,6 +44,29 @@ def test_where_the_padding_goes(resize, column):
     assert preprocess(ORANGE, settings, "uint8")[0][0, 0, :, 0].tolist() == column
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "uint8", "int8"])
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("resize", ["stretch", "letterbox", "letterbox_top_left", "center_crop"])
+@pytest.mark.parametrize("order", ["RGB", "BGR", "GRAY"])
+def test_a_spare_tensor_changes_neither_the_result_nor_an_image(dtype, layout, resize, order):
+    keys = {"layout": layout, "resize": resize, "channel_order": order, "pad_value": (1, 2, 3)}
+    settings, rng = Preprocess(height=8, width=8, mean=9, std=2, **keys), np.random.default_rng(0)
+    sizes = rng.choice([(8, 8), (4, 8), (8, 4), (12, 24)], 20)
+    images = [rng.integers(0, 256, (*size, 3), np.uint8) for size in sizes]
+    originals, spare = [image.copy() for image in images], None
+    for image in images:
+        spare = preprocess(image, settings, dtype, spare)
+        np.testing.assert_array_equal(spare[0], preprocess(image, settings, dtype)[0], strict=True)
+    assert all(map(np.array_equal, images, originals))
+
+
+@pytest.mark.parametrize(("layout", "dtype"), [("NCHW", "float32"), ("NHWC", "uint8")])
+def test_a_spare_tensor_of_the_same_framing_is_used(layout, dtype):
+    settings = Preprocess(height=8, width=8, layout=layout, resize="letterbox")
+    spare = preprocess(ORANGE, settings, dtype)
+    assert np.shares_memory(preprocess(ORANGE, settings, dtype, spare)[0], spare[0])
+
+
 @pytest.mark.parametrize("image_hw", [(1, 1), (1, 5000), (65000, 1)])
 @pytest.mark.parametrize("resize", ["letterbox", "center_crop"])
 @pytest.mark.parametrize("antialias", [False, True])
