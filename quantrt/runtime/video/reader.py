@@ -15,6 +15,9 @@ MAX_WAITING = 8
 # A network delivers frames in bursts. Those that the consumer can work off within this time are not stale.
 MAX_BACKLOG_S = 0.1
 RETRY_S = (0.25, 0.5, 1, 2, 5)
+# A fast consumer is woken for several frames of a file at once, so that its code stays in the CPU's cache.
+# It also looks by itself now and then, since the file may be a slow pipe.
+_GROUP, _MAX_GROUP_WAIT_S = 6, 0.05
 
 logger = logging.getLogger("quantrt")
 
@@ -40,7 +43,8 @@ class FrameReader:
         busy_s = 0.0
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._ended or self._closed.is_set())
+                while not (self._waiting or self._ended or self._closed.is_set()):
+                    self._changed.wait(None if self._source.live else _MAX_GROUP_WAIT_S)
                 if not self._waiting or self._closed.is_set():
                     break
                 while self._source.live and (len(self._waiting) - 1) * busy_s > MAX_BACKLOG_S:
@@ -82,7 +86,8 @@ class FrameReader:
                         return
                     self._waiting.append((self._decoded, retimed(frame)))
                     self._decoded += 1
-                    self._changed.notify_all()
+                    if self._source.live or len(self._waiting) >= _GROUP:
+                        self._changed.notify_all()
 
     def _may_add(self) -> bool:
         return self._source.live or len(self._waiting) < MAX_WAITING or self._closed.is_set()

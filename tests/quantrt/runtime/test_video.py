@@ -200,6 +200,22 @@ def test_a_live_source_drops_stale_frames_and_reconnects(monkeypatch, caplog):
     assert list(entries) == []
 
 
+def test_a_slow_pipe_gives_each_frame_without_waiting_for_the_next():
+    times = queue.Queue()
+
+    def frames():
+        while (time_s := times.get(timeout=60)) is not None:
+            yield decode.Frame(None, time_s)
+
+    video = SimpleNamespace(frames=frames, close=lambda: None)
+    entries = iter(reader.FrameReader(VideoSource.of("pipe.h264"), lambda: video))
+    for index in range(2):
+        threading.Timer(0.1, times.put, [index]).start()
+        assert next(entries)[0] == index
+    times.put(None)
+    assert list(entries) == []
+
+
 def test_the_jetson_path_keeps_frames_and_times_with_a_software_element(model, tmp_path, monkeypatch):
     needs_program("gst-launch-1.0")
     path = write_video(tmp_path / "a.mkv", "libvpx", frames=4, rotation=90)
