@@ -4,7 +4,7 @@ import difflib
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -35,6 +35,20 @@ def say_json(value: object) -> None:
     import json
 
     print(json.dumps(value, indent=2), flush=True)
+
+
+def say_json_line(value: object) -> None:
+    """Print `value` as one line of printable ASCII."""
+    import json
+
+    import orjson
+
+    # orjson is ten times as fast, but escapes too little and refuses a file name that is not UTF-8.
+    with suppress(orjson.JSONEncodeError):
+        if (line := orjson.dumps(value)).isascii() and b"\x7f" not in line:
+            print(line.decode(), flush=True)
+            return
+    print(json.dumps(value, separators=(",", ":")), flush=True)
 
 
 def count(number: int, noun: str) -> str:

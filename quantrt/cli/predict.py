@@ -1,7 +1,6 @@
 """`quantrt predict`."""
 
 import itertools
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +13,7 @@ import typer
 
 import quantrt
 from quantrt.cli.flags import AllowFailedFlag, BackendFlag, EngineDirFlag, JsonFlag, ThreadsFlag
-from quantrt.console import note, say, say_json, warn
+from quantrt.console import note, say, say_json, say_json_line, warn
 from quantrt.errors import InputError
 from quantrt.files import IMAGE_SUFFIXES, write_whole
 from quantrt.options import BackendChoice
@@ -119,7 +118,7 @@ class _Report:
         if self.as_json:
             self.results.append(reply)
         elif self.jsonl:
-            say(json.dumps(reply))
+            say_json_line(reply)
         elif describe:
             say(describe(reply))
 
