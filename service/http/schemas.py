@@ -51,6 +51,8 @@ class ImageQuery(BaseModel):
 
     def decoder_options(self) -> dict[str, Any]:
         """Return the decoder settings that the request overrides."""
+        if self.model_fields_set <= _COMMON_FIELDS:
+            return {}
         return self.model_dump(exclude=_COMMON_FIELDS, exclude_defaults=True)
 
     @property

@@ -102,9 +102,10 @@ class BoxDecoder(Decoder):
 
     def _suppress(self, found: Detections, iou_threshold: float) -> Array:
         """Return the rows that per-class NMS keeps. `found` is sorted by score."""
-        xywh = np.hstack([found.boxes_xyxy[:, :2], found.boxes_xyxy[:, 2:] - found.boxes_xyxy[:, :2]])
+        left, top, right, bottom = found.boxes_xyxy.T
+        xywh = list(zip(*(side.tolist() for side in (left, top, right - left, bottom - top)), strict=True))
         kept = cv2.dnn.NMSBoxesBatched(
-            xywh.tolist(), found.scores.tolist(), found.class_ids.tolist(), 0, iou_threshold
+            xywh, found.scores.tolist(), found.class_ids.tolist(), 0, iou_threshold
         )
         return np.asarray(kept, np.intp).ravel()
 

@@ -84,7 +84,7 @@ class YoloV8(BoxDecoder):
         """Return the candidates, and their row indices in `table`."""
         scores = table[:, 4:].max(axis=1)
         kept = np.flatnonzero(scores > self.score_threshold)
-        raw = table[kept]
+        raw = table.T.take(kept, axis=1).T  # In the order of the model's output, which is faster.
         boxes = raw[:, :4] * np.tile(input_hw[::-1], 2) if self.normalized else raw
         return from_centres(boxes[:, :2], boxes[:, 2:4], scores[kept], raw[:, 4:].argmax(axis=1)), kept
 

@@ -31,7 +31,7 @@ _DECODERS = {decoder.model_fields["type"].default: decoder for task in TASKS for
 def task_of(decoder: Decoder | None) -> Task:
     """Return the decoder's task. Without a decoder, or for an unknown task, return the empty `Task`."""
     for task in reversed(TASKS):
-        if decoder is not None and isinstance(decoder, task.decoder_base) and decoder.task == task.name:
+        if decoder is not None and decoder.task == task.name and isinstance(decoder, task.decoder_base):
             return task
     return Task()
 
