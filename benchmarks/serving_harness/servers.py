@@ -33,7 +33,9 @@ _PACKAGES = {
     "litserve": "numpy==2.4.6 litserve==0.2.19 python-multipart==0.0.37",
     "bentoml": "numpy==2.4.6 bentoml==1.4.40",
     "kserve": "numpy==2.4.6 kserve==0.21.0",
-    "mlserver": "numpy==2.4.6 mlserver==1.7.1 uvloop==0.21.0 httptools==0.9.0",  # Its worker dies on 0.24.
+    # Its worker dies on uvloop 0.24, and pip finds no matching pair of instrumentations by itself.
+    "mlserver": "numpy==2.4.6 mlserver==1.7.1 uvloop==0.21.0 httptools==0.9.0 "
+    "opentelemetry-instrumentation-fastapi==0.66b2 opentelemetry-instrumentation-grpc==0.66b2",
     "triton": "numpy==1.26.4 nvidia-pytriton==0.7.0",
     "prototype": f"numpy==2.4.6 {_FASTAPI} {_QUICK}",
 }
