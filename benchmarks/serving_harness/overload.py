@@ -1,6 +1,7 @@
 """An open-loop load of ten times what the server can take: requests come on time, answered or not.
 
 Of each ten requests, one is a raw frame and one a tensor over gRPC. All go to one model's queue.
+The server's memory may grow only by what its limits allow: bodies, gRPC uploads and unread replies.
 """
 
 import asyncio
@@ -8,15 +9,18 @@ import random
 import re
 import time
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import uvloop
 
 from quantrt.console import say
 from quantrt.vision.images import decode_image
+from service.grpc.server import MAX_UPLOADS
+from service.settings import ServerSettings
 from serving_harness import servers
 from serving_harness.fixtures import make_models
-from serving_harness.load import drive, first_reply, grpc_infer, resident_mb
+from serving_harness.load import drive, first_reply, grpc_infer
 from serving_harness.workloads import grpc_request, nv12
 
 ROUTE = "/v1/models/segmenter/segment?format=png"
@@ -36,17 +40,26 @@ def overload(work, jpeg):
             ("raw", _post(f"{ROUTE}&{raw}", frame)),
             ("grpc", tensor),
         ]
+        budget = ServerSettings().max_held_bytes
+        # gRPC keeps its own copy of each upload and reply.
+        allowed_mb = _peak_mb(process) + (budget + 2 * (MAX_UPLOADS * len(tensor) + budget)) / 1e6
         started = time.perf_counter()
         with grpc_infer(process.grpc_port) as infer:
             by_status = uvloop.run(_flood(port, infer, requests, FACTOR * capacity))
         elapsed_s = time.perf_counter() - started
-        memory_mb = resident_mb(process)
-    say(f"Capacity {capacity:.0f}/s; offered {FACTOR * capacity:.0f}/s; resident {memory_mb:.0f} MB")
+        peak_mb = _peak_mb(process)
+    say(f"Capacity {capacity:.0f}/s; offered {FACTOR * capacity:.0f}/s")
+    say(f"Peak resident memory {peak_mb:.0f} MB; the limits allow {allowed_mb:.0f}")
     for status, times in sorted(by_status.items()):
         p50, p99 = 1000 * np.percentile(times, [50, 99])
         say(f"  {status}: {len(times) / elapsed_s:.0f} replies/s, p50 {p50:.1f} ms, p99 {p99:.1f} ms")
     served = {"jpeg 200", "raw 200", "grpc OK"}
-    return set(by_status) == served | {"jpeg 429", "raw 429", "grpc RESOURCE_EXHAUSTED"}
+    refused = {"jpeg 429", "raw 429", "grpc RESOURCE_EXHAUSTED"}
+    return set(by_status) == served | refused and peak_mb <= allowed_mb
+
+
+def _peak_mb(process):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024 / 1e6
 
 
 def _post(path, body):

@@ -67,6 +67,7 @@ class GrpcServer:
         self._server: Any = None
         self._stopping = asyncio.Event()
         self._open = {"uploads": 0, "streams": 0}
+        self._unsent: dict[object, tuple[int, float]] = {}  # The size of each reply, and when it was ready.
 
     @property
     def address(self) -> str:
@@ -98,6 +99,9 @@ class GrpcServer:
         } | {_STREAM: grpc.stream_stream_rpc_method_handler(self._handler(self._stream))}
         options = {
             "grpc.so_reuseport": 0,  # Otherwise a second server would silently share the port.
+            # With probing, each call may send megabytes before it is read or refused. Without, 64 KiB.
+            "grpc.http2.bdp_probe": 0,
+            "grpc.http2.max_frame_size": 1 << 20,
             "grpc.max_receive_message_length": settings.max_body_bytes,
             "grpc.absolute_max_metadata_size": MAX_HEADER_BYTES,
             "grpc.server_handshake_timeout_ms": round(1000 * settings.upload_timeout),
@@ -126,14 +130,25 @@ class GrpcServer:
         with self._reported(method, call) as request:
             if method not in _PROBES:
                 self._check_key(call)
+            if method == _INFER:
+                self._check_unsent()
+                reply = await self._infer(await self._upload(call), request, streamed=False)
+                self._unsent[key := object()] = len(reply), time.monotonic()
+                call.add_done_callback(lambda _: self._unsent.pop(key))
+                return reply
             # Probes need no key, so they must neither hold memory nor be refused for others' uploads.
             data = b"" if method in _PROBES else await self._upload(call)
-            if method == _INFER:
-                return await self._infer(data, request, streamed=False)
             with _parsing(f"{method}Request") as request_type:
                 message = request_type.FromString(data)
             fields = await METHODS[method](self._context, message)
             return bytes(ParseDict(fields, message_class(f"{method}Response")()).SerializeToString())
+
+    def _check_unsent(self) -> None:
+        """Replies that clients are slow to read stay in memory. A dead client's stop counting in time."""
+        settings = self._context.settings
+        oldest = time.monotonic() - settings.upload_timeout
+        if sum(size for size, ready in self._unsent.values() if ready > oldest) >= settings.max_held_bytes:
+            raise RequestError(Cause.QUEUE_FULL, "Too many replies are waiting to be read. Try again.")
 
     async def _upload(self, call: Any) -> bytes:
         timeout_s = self._context.settings.upload_timeout

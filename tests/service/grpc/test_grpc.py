@@ -2,6 +2,8 @@
 
 import json
 import queue
+import socket
+import struct
 import threading
 
 import numpy as np
@@ -208,6 +210,37 @@ def test_slow_uploads_and_surplus_streams_are_refused(start, monkeypatch):
         done.set()
     monkeypatch.setattr("service.grpc.server.MAX_STREAMS", 0)
     assert "streams open already" in stream_into_queue(client)().message()
+
+
+def test_a_call_that_has_not_been_read_may_send_only_64_kib(start):
+    _, http, _ = start()
+    settings_frame, initial_window_size = 4, 4  # RFC 9113, sections 6.5 and 6.5.2.
+    with socket.create_connection(("127.0.0.1", http.grpc.port), 60) as connection:
+        connection.sendall(
+            b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, settings_frame, 0, 0, 0, 0, 0])
+        )
+        header = connection.recv(9, socket.MSG_WAITALL)
+        payload = connection.recv(int.from_bytes(header[:3], "big"), socket.MSG_WAITALL)
+    assert header[3] == settings_frame
+    assert dict(struct.iter_unpack("!HI", payload)).get(initial_window_size, 65535) <= 65536
+
+
+def test_unread_replies_hold_back_new_calls_until_they_are_read(start):
+    client, http, _ = start(max_body_mib=1)
+    tensor = {"name": "x", "datatype": "FP32", "shape": [125_000, 2]}
+    request = pb.ModelInferRequest(model_name="m", inputs=[tensor], raw_input_contents=[bytes(1_000_000)])
+    # Taken for a stream, a reply is not read until it is asked for.
+    lazy = [*NO_PROXY, ("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
+    with grpc.insecure_channel(http.grpc.address, lazy) as channel:
+        calls = []
+        for _ in range(5):  # Each reply has 2 MB.
+            calls.append(channel.unary_stream(INFER)(request.SerializeToString()))
+            until(lambda: len(http.grpc._unsent) == len(calls))
+        assert "RESOURCE_EXHAUSTED: Too many replies" in refusal(client.infer, "m", x())
+        calls.pop().cancel()
+        assert all(len(next(call)) > 1_000_000 for call in calls)
+        until(lambda: not http.grpc._unsent)
+    assert client.infer("m", x()).as_numpy("y").tolist() == [[2, 4]]
 
 
 def test_a_stop_finishes_open_calls_and_then_ends_streams(start, pool):
