@@ -39,6 +39,7 @@ def test_it_runs_the_real_commands_shows_results_and_stops_its_server(first_run)
         assert re.search(rf"^  {shape} +[01]\.\d\d  \[", shown, re.MULTILINE)
         assert re.search(rf"^  {shape} +\d+\.\d%", shown, re.MULTILINE)
     assert "total p95" in shown
+    assert "in a browser: quantrt demo --keep" in shown
     scene = np.asarray(Image.open(out / "scene.jpg"), int)
     for name in ("detections.jpg", "segments.jpg"):
         changed = np.abs(np.asarray(Image.open(out / name)) - scene).max(axis=2) > 30
@@ -55,7 +56,9 @@ def test_a_second_run_spares_the_users_files_and_keep_serves_until_ctrl_c(first_
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as demo:
         signal.signal(signal.SIGINT, previous)
         try:
-            port = server_port("".join(takewhile(lambda line: "still up" not in line, demo.stdout)))
+            shown = "".join(takewhile(lambda line: "sample image" not in line, demo.stdout))
+            port = server_port(shown)
+            assert f"open http://127.0.0.1:{port}/ in a browser" in shown
             assert request_json(f"http://127.0.0.1:{port}", "/v2/health/ready") == {"ready": True}
             demo.send_signal(signal.SIGINT)
             assert demo.wait(60) == 0

@@ -237,6 +237,8 @@ def test_unread_replies_hold_back_new_calls_until_they_are_read(start):
             calls.append(channel.unary_stream(INFER)(request.SerializeToString()))
             until(lambda: len(http.grpc._unsent) == len(calls))
         assert "RESOURCE_EXHAUSTED: Too many replies" in refusal(client.infer, "m", x())
+        http.grpc._unsent.update({key: (size, at - 30) for key, (size, at) in http.grpc._unsent.items()})
+        assert client.infer("m", x()).as_numpy("y").size  # A stalled client blocks others only for a while.
         calls.pop().cancel()
         assert all(len(next(call)) > 1_000_000 for call in calls)
         until(lambda: not http.grpc._unsent)

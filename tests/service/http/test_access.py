@@ -5,6 +5,7 @@ import json
 import socket
 
 import pytest
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from websockets.exceptions import InvalidStatus
 
 from tests.service.doubles import until
@@ -121,6 +122,20 @@ def test_a_body_in_many_pieces_arrives_in_order_and_apart_from_the_next_request(
         replies = read_to_end(connection).split(b"HTTP/1.1 ")[1:]
     assert expected
     assert [json.loads(each.partition(b"\r\n\r\n")[2])["detections"] for each in replies] == [expected] * 2
+
+
+def test_a_route_is_not_woken_for_each_chunk(serve, detector_bundle, monkeypatch):
+    client, _ = serve({"m": detector_bundle})
+    budget, own, queued = client.server_context.bodies, HttpToolsProtocol.on_body, []
+    monkeypatch.setattr(
+        HttpToolsProtocol, "on_body", lambda self, body: queued.append(body) or own(self, body)
+    )
+    with raw(client) as connection:
+        connection.sendall(HEAD + b"Content-Length: 9\r\n\r\na")
+        until(lambda: budget.held_bytes == 1)
+        connection.sendall(b"b")
+        until(lambda: budget.held_bytes == 2)
+    assert b"b" not in queued
 
 
 def test_a_request_id_is_echoed_or_made_and_the_log_is_json(serve, detector_bundle, capfd):

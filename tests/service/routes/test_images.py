@@ -11,7 +11,7 @@ from quantrt.errors import MachineError
 from service.http.schemas import reply_model, served_tasks
 from service.telemetry.metrics import STAGES
 from tests.quantrt.vision.masks import decode_rle
-from tests.service.images import JPEG, SCENE, assert_finds_the_shapes
+from tests.service.images import JPEG, SCENE, assert_finds_the_shapes, saved
 
 DETECT, SEGMENT = "/v1/models/detector/detect", "/v1/models/segmenter/segment"
 
@@ -150,3 +150,13 @@ def test_the_api_page_describes_bodies_parameters_and_errors(client):
         assert bodies["multipart/form-data"]["schema"]["required"] == ["file"]
         assert bodies["application/json"]["schema"]["required"] == ["image"]
         assert "ErrorReply" in json.dumps(route["responses"]["422"])
+
+
+def test_a_reused_input_tensor_carries_nothing_into_the_next_reply(client):
+    backend = client.server_context.repository.find("detector").model.backend
+    run, seen = backend.run, []
+    backend.run = lambda feeds: seen.extend(feeds.values()) or run(feeds)
+    blank = saved(Image.new("RGB", SCENE.rgb.shape[1::-1], "grey"), "PNG")
+    first, empty, again = (client.post(DETECT, content=each).json() for each in (JPEG, blank, JPEG))
+    assert np.shares_memory(seen[0], seen[2])
+    assert first["detections"] == again["detections"] != empty["detections"] == []

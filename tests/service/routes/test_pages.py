@@ -4,6 +4,7 @@ import ast
 import base64
 import json
 import os
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -12,7 +13,10 @@ import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from pycocotools import mask as coco
 
+from quantrt.spec import Spec
+from tests.doubles.bundles import make_bundle
 from tests.quantrt.vision.masks import decode_rle
 from tests.service.doubles import Gate, edit_manifest
 from tests.service.images import JPEG, SCENE, saved
@@ -202,6 +206,23 @@ def test_old_results_give_way_to_a_busy_sign_and_no_request_is_abandoned(client,
     assert "quantrt_errors_total{" not in client.get("/metrics").text
 
 
+@pytest.mark.parametrize("model", ["detector", "segmenter"])
+def test_old_results_give_way_to_a_new_threshold_or_model(client, page, model):
+    page.goto(str(client.base_url))
+    choose(page)
+    expect(page.locator("#found li")).to_have_count(3)
+    with Gate(client.server_context.repository.find(model)):
+        if model == "detector":
+            page.locator("#threshold").fill("0.4")
+        else:
+            page.select_option("#model", model)
+        expect(page.locator("#busy")).to_be_visible()
+        expect(page.locator("#found li")).to_have_count(0)
+        expect(page.locator("#summary")).to_be_empty()
+    expect(page.locator("#summary")).to_contain_text("found")
+    expect(page.locator("#busy")).to_be_hidden()
+
+
 def test_a_stopped_server_is_named_and_the_camera_reconnects(serve, detector_bundle, page):
     client, _ = serve({"detector": detector_bundle})
     page.goto(str(client.base_url))
@@ -276,6 +297,28 @@ def test_labels_are_listed_and_only_the_demos_models_offer_a_sample(serve, detec
     page.select_option("#model", "other")
     expect(page.locator("#labels")).to_have_text("a, b, c")
     expect(page.locator("#sample")).to_be_hidden()
+
+
+def test_a_classifiers_labels_are_listed_with_their_scores(serve, page, tmp_path):
+    graph = "g (float[1,3,8,8] x) => (float[1,3] y) { y = ReduceMean<axes=[2,3], keepdims=0>(x) }"
+    bundle, labels = make_bundle(tmp_path / "m", graph, "fp32").path, ["red", "green", "blue"]
+    preprocess = {"height": 8, "width": 8, "layout": "NCHW", "std": 255}
+    spec = Spec(labels=labels, preprocess=preprocess, decoder={"type": "classify"})
+    edit_manifest(bundle, spec=spec.model_dump())
+    client, _ = serve({"m": bundle})
+    page.goto(str(client.base_url))
+    choose(page, saved(Image.new("RGB", (16, 16), (0, 255, 99)), "PNG"), "a.png")
+    expect(page.locator("#found li bdi")).to_have_text(["green", "blue", "red"])
+    expect(page.locator("#found li").first).to_have_text(re.compile(r"green[01]\.\d\d"))
+
+
+def test_an_instance_has_its_mask_and_its_box(client, page):
+    page.goto(str(client.base_url))
+    # Down the columns: the 40 columns from x = 80 are inside.
+    rle = coco.frPyObjects({"size": [200, 200], "counts": [16000, 8000, 16000]}, 200, 200)
+    found = {"box": [20, 40, 180, 190], "score": 0.9, "class_id": 0, "label": "a"}
+    found["rle"] = rle | {"counts": rle["counts"].decode()}
+    assert page.evaluate(DRAWN, [found, [(100, 100), (20, 100), (50, 100)]]) == [True, True, False]
 
 
 def test_keypoints_and_corners_are_drawn_and_the_request_is_offered_as_python(client, page):
