@@ -262,7 +262,7 @@ class Model:
         """
         try:
             spare = self._spares.pop()
-        except IndexError:
+        except IndexError:  # Another backend's pipeline may take no `spare`.
             return self.pipeline.prepare(rgb, fill_batch=False)
         return self.pipeline.prepare(rgb, fill_batch=False, spare=spare)
 

@@ -93,9 +93,11 @@ class GrpcServer:
         settings = self._context.settings
         # Every method is declared as taking a stream, which is the same on the wire.
         # The handler then runs before the message is read, and can check the key and time the upload.
+        unary: dict[str, Callable[[Any], Any]] = {name: partial(self._unary, name) for name in METHODS}
+        unary[_INFER] = self._unary_infer
         handlers = {
-            name: grpc.stream_unary_rpc_method_handler(self._handler(partial(self._unary, name)))
-            for name in (*METHODS, _INFER)
+            name: grpc.stream_unary_rpc_method_handler(self._handler(answer))
+            for name, answer in unary.items()
         } | {_STREAM: grpc.stream_stream_rpc_method_handler(self._handler(self._stream))}
         options = {
             "grpc.so_reuseport": 0,  # Otherwise a second server would silently share the port.
@@ -127,21 +129,24 @@ class GrpcServer:
         return handle
 
     async def _unary(self, method: str, call: Any) -> bytes:
-        with self._reported(method, call) as request:
+        with self._reported(method, call):
             if method not in _PROBES:
                 self._check_key(call)
-            if method == _INFER:
-                self._check_unsent()
-                reply = await self._infer(await self._upload(call), request, streamed=False)
-                self._unsent[key := object()] = len(reply), time.monotonic()
-                call.add_done_callback(lambda _: self._unsent.pop(key))
-                return reply
             # Probes need no key, so they must neither hold memory nor be refused for others' uploads.
             data = b"" if method in _PROBES else await self._upload(call)
             with _parsing(f"{method}Request") as request_type:
                 message = request_type.FromString(data)
             fields = await METHODS[method](self._context, message)
             return bytes(ParseDict(fields, message_class(f"{method}Response")()).SerializeToString())
+
+    async def _unary_infer(self, call: Any) -> bytes:
+        with self._reported(_INFER, call) as request:
+            self._check_key(call)
+            self._check_unsent()
+            reply = await self._infer(await self._upload(call), request, streamed=False)
+            self._unsent[key := object()] = len(reply), time.monotonic()
+            call.add_done_callback(lambda _: self._unsent.pop(key))
+            return reply
 
     def _check_unsent(self) -> None:
         """Replies that clients are slow to read stay in memory. A dead client's stop counting in time."""
